@@ -1,0 +1,27 @@
+"""Text, picture and sound encoders behind one contract: raw input in, `Tokens` out."""
+
+from modalign.encoders.attention import attention
+from modalign.encoders.audio import AudioEncoder
+from modalign.encoders.base import Encoder, register_encoder
+from modalign.encoders.contract import check_encoder
+from modalign.encoders.layers import EncoderLayer, EncoderStack
+from modalign.encoders.loading import load_encoder
+from modalign.encoders.lstm import LstmEncoder
+from modalign.encoders.text import TextEncoder
+from modalign.encoders.tokens import Tokens
+from modalign.encoders.vision import VisionEncoder
+
+__all__ = [
+    "AudioEncoder",
+    "Encoder",
+    "EncoderLayer",
+    "EncoderStack",
+    "LstmEncoder",
+    "TextEncoder",
+    "Tokens",
+    "VisionEncoder",
+    "attention",
+    "check_encoder",
+    "load_encoder",
+    "register_encoder",
+]

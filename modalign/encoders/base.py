@@ -1,0 +1,99 @@
+"""The contract of every encoder: raw input in, `Tokens` out, preprocessing included."""
+
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from itertools import chain
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from modalign.encoders.batching import as_list, length_buckets
+from modalign.encoders.tokens import Tokens
+from modalign.registry import Registry
+
+GPU_BATCH_FACTOR = 32
+
+
+class Encoder(nn.Module):
+    """A subclass sets `modality` and `width`, and writes `prepare` and `forward`."""
+
+    modality: str
+    width: int
+    aligned: bool = False
+    """Whether the first token is an embedding that is already aligned with another tower's."""
+    batch_elements: int = 2**18
+    """Prepared numbers per batch on a CPU. About a thousand tokens stay within its caches."""
+    chunk_size: int = 64
+    """Inputs that are decoded, sorted by length and cached together on a CPU."""
+
+    def prepare(self, raw: Any) -> Tensor:
+        """One raw input -> a tensor [L, ...] on the CPU. Only L may differ between inputs."""
+        raise NotImplementedError
+
+    def forward(self, inputs: Tensor, mask: Tensor) -> Tokens:
+        """Prepared inputs [B, L, ...], padded on the right, and their mask [B, L] -> Tokens."""
+        raise NotImplementedError
+
+    @classmethod
+    def for_training(cls, captions: Sequence[str], **options: Any) -> Self:
+        """A new encoder for a training run. Text encoders learn their vocabulary here."""
+        return cls(**options)
+
+    def settings(self) -> dict[str, Any]:
+        """Constructor arguments that a model folder must keep, beyond the options that were given."""
+        return {}
+
+    def cache_identity(self) -> dict[str, Any] | None:
+        """All that decides the output of `precompute`. None keeps features for one run only."""
+        return None
+
+    @property
+    def trainable(self) -> bool:
+        return any(parameter.requires_grad for parameter in self.parameters())
+
+    @property
+    def device(self) -> torch.device:
+        return next(chain(self.parameters(), self.buffers()), torch.empty(0)).device
+
+    def precompute(self, inputs: Tensor, mask: Tensor) -> Tokens:
+        """The part of `forward` that training never changes, and that is therefore cached."""
+        return Tokens(inputs, mask) if self.trainable else self(inputs, mask)
+
+    def finish(self, precomputed: Tokens) -> Tokens:
+        """The rest of `forward`."""
+        return self(*precomputed) if self.trainable else precomputed
+
+    def encode(self, raws: Any) -> Tokens:
+        """Raw inputs, or just one -> Tokens. Gradients flow where the encoder is trainable."""
+        rows = [row for chunk in self.stream(as_list(raws, self.modality)) for row in chunk]
+        return Tokens.pad(rows) if rows else Tokens.unmasked(torch.empty(0, 0, self.width))
+
+    def stream(self, raws: Sequence[Any], *, precompute: bool = False) -> Iterator[list[Tensor]]:
+        """Yield each input's real tokens [N, D], in order, a chunk at a time."""
+        run = self.precompute if precompute else self
+        device = self.device
+        scale = 1 if device.type == "cpu" else GPU_BATCH_FACTOR
+        for prepared in self.prepare_chunks(raws, self.chunk_size * min(scale, 8)):
+            rows: dict[int, Tensor] = {}
+            for members in length_buckets(prepared, self.batch_elements * scale):
+                batch = Tokens.pad([prepared[member] for member in members]).to(device)
+                rows.update(zip(members, run(*batch).rows(), strict=True))
+            yield [rows[member] for member in range(len(prepared))]
+
+    def prepare_chunks(self, raws: Sequence[Any], size: int) -> Iterator[list[Tensor]]:
+        """Prepare in threads, one chunk ahead, so that decoding runs beside compute."""
+        threads = torch.get_num_threads()
+        pool = ThreadPoolExecutor(threads)
+        try:
+            ahead = pool.map(self.prepare, raws[:size])
+            for start in range(size, len(raws) + size, size):
+                ready = list(ahead)
+                ahead = pool.map(self.prepare, raws[start : start + size])
+                yield ready
+        finally:
+            pool.shutdown(cancel_futures=True)
+
+
+ENCODERS: Registry[Encoder] = Registry("encoder", "modalign.encoders")
+register_encoder = ENCODERS.register

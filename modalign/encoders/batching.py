@@ -1,0 +1,57 @@
+"""How inputs are grouped: into a list, into batches of like length, and into windows."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from numbers import Real
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from modalign.encoders.tokens import Tokens
+
+MAX_PADDING_SHARE = 0.2
+MAX_CHANNELS = 8
+
+
+def as_list(raws: Any, modality: str = "") -> list[Any]:
+    """Tell one input from a collection of them: a bare string is one item, not its characters."""
+    if isinstance(raws, np.ndarray | Tensor):
+        return list(raws) if _is_batch(raws, modality) else [raws]
+    is_clip = isinstance(raws, tuple) and len(raws) == 2 and isinstance(raws[1], Real)
+    if is_clip or isinstance(raws, str | bytes | bytearray | Mapping) or not hasattr(raws, "__iter__"):
+        return [raws]
+    return list(raws)
+
+
+def _is_batch(array: np.ndarray | Tensor, modality: str) -> bool:
+    if isinstance(array, np.ndarray) and array.dtype.kind in "OUS":
+        return array.ndim > 0
+    if modality == "audio":
+        return array.ndim > 2 or (array.ndim == 2 and min(array.shape) > MAX_CHANNELS)
+    return modality == "image" and array.ndim == 4
+
+
+def length_buckets(prepared: Sequence[Tensor], max_elements: int) -> Iterator[list[int]]:
+    """Indices, in batches of at most `max_elements` padded numbers, few of which are padding."""
+    batch: list[int] = []
+    real = 0
+    for index in sorted(range(len(prepared)), key=lambda index: len(prepared[index])):
+        size = prepared[index].numel()
+        padded = size * (len(batch) + 1)
+        # A little padding is cheaper than one more small batch.
+        if batch and (padded > max_elements or padded - real - size > MAX_PADDING_SHARE * max_elements):
+            yield batch
+            batch, real = [], 0
+        batch.append(index)
+        real += size
+    if batch:
+        yield batch
+
+
+def in_windows(run: Callable[[Tensor, Tensor], Tokens], inputs: Tensor, mask: Tensor, window: int) -> Tokens:
+    """Run on fixed windows over the whole length, and lay the results end to end."""
+    if torch.compiler.is_exporting():  # An exported graph takes one window.
+        return run(inputs, mask)
+    windows = zip(inputs.split(window, 1), mask.split(window, 1), strict=True)
+    return Tokens.join([run(part, part_mask) for part, part_mask in windows])

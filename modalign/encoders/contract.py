@@ -1,0 +1,40 @@
+"""The test that every encoder passes, ours and yours."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.testing import assert_close
+
+from modalign.encoders.base import Encoder
+from modalign.encoders.tokens import Tokens
+
+
+def check_encoder(encoder: Encoder, samples: Sequence[Any], tolerance: float = 1e-5) -> None:
+    """Raise AssertionError where `encoder` breaks the contract.
+
+    Give two or more different raw inputs, of unlike lengths where the modality has them.
+    """
+
+    def expect_same(actual: Tokens, expected: list[torch.Tensor], rule: str) -> None:
+        assert_close(actual.rows(), expected, atol=tolerance, rtol=tolerance, msg=lambda gap: f"{rule}\n{gap}")
+
+    encoder.eval()
+    with torch.no_grad():
+        alone = [encoder.encode([sample]).rows()[0] for sample in samples]
+        batch = Tokens.pad([encoder.prepare(sample) for sample in samples]).to(encoder.device)
+        tokens = encoder(*batch)
+        assert tokens.values.shape == (len(samples), tokens.mask.shape[1], encoder.width), "Shape [B, N, width]."
+        assert tokens.values.dtype == torch.float32 and tokens.mask.dtype == torch.bool, "Float32 and boolean."
+        assert tokens.values.isfinite().all(), "Every value is finite, in the padding too."
+        assert tokens.mask.any(1).all(), "Every input has a real token."
+        assert not torch.equal(alone[0], alone[1]), "Different inputs give different tokens."
+        expect_same(tokens, alone, "Padding changes no real token.")
+        expect_same(encoder.encode(list(samples)[::-1]), alone[::-1], "Order changes no token.")
+        expect_same(encoder.finish(encoder.precompute(*batch)), alone, "precompute, then finish, is forward.")
+        assert encoder.encode([]).values.shape[0] == 0, "No input gives no tokens."
+    if encoder.trainable:
+        weights = [parameter for parameter in encoder.parameters() if parameter.requires_grad]
+        with torch.backends.cudnn.flags(enabled=False):  # cuDNN has no LSTM gradients in eval mode.
+            gradients = torch.autograd.grad(encoder.encode(samples).values[..., 0].sum(), weights, allow_unused=True)
+        assert any(gradient is not None and gradient.any() for gradient in gradients), "Gradients reach it."

@@ -1,0 +1,137 @@
+"""Pretrained checkpoints, from the Hugging Face Hub or a folder: pinned, strict, and free of code."""
+
+import hashlib
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from modalign.errors import ModalignError
+from modalign.progress import note
+
+FILE_PATTERNS = ["*.json", "*.txt", "*.model", "model*.safetensors", "weights.safetensors"]
+UNUSED_WEIGHTS = re.compile(r"\bpooler\.|masked_spec_embed")
+
+
+class Checkpoint:
+    """`revision` is a Hub commit or, for a folder, a hash of its files."""
+
+    def __init__(self, name: str | Path, revision: str | None = None) -> None:
+        if not Path(name).is_dir():
+            self.name = str(name)
+            self.folder = download(self.name, revision)
+            self.revision = self.folder.name
+            return
+        self.folder = Path(name).resolve()
+        self.name = str(self.folder)
+        self.revision = _hash_folder(self.folder)
+        if revision not in (None, self.revision):
+            raise ModalignError(f"The files in {self.name} have changed since this model was trained on them.")
+
+    def config(self) -> Any:
+        from transformers import AutoConfig
+
+        config = self.load(AutoConfig)
+        config._attn_implementation = None  # A config may name a kernel to download and run.
+        return config
+
+    def tokenizer(self) -> Any:
+        from transformers import AutoTokenizer
+
+        tokenizer = self.load(AutoTokenizer)
+        if len(tokenizer) <= len(set(tokenizer.all_special_ids)):  # What transformers makes of no files.
+            raise ModalignError(f"{self.name} has no tokenizer files.")
+        return tokenizer
+
+    def model(self, model_class: Any, dtype: torch.dtype, **options: Any) -> Any:
+        """The model, in eval mode. Weights that it lacks are an error, never left random."""
+        options = {"config": self.config(), **options}
+        model, loading = self.load(
+            model_class, dtype=dtype, use_safetensors=True, output_loading_info=True, **options
+        )
+        if missing := sorted(key for key in loading["missing_keys"] if not UNUSED_WEIGHTS.search(key)):
+            raise ModalignError(
+                f"The weights of {self.name} do not fit its config: {len(missing)} are missing, "
+                f"such as {missing[0]}."
+            )
+        return model.eval()
+
+    def load(self, loader: Any, **options: Any) -> Any:
+        """Call `loader.from_pretrained` on the local files."""
+        from safetensors import SafetensorError
+
+        try:
+            with _quiet_transformers():
+                return loader.from_pretrained(self.folder, trust_remote_code=False, **options)
+        except (OSError, ValueError, RuntimeError, SafetensorError) as error:
+            raise ModalignError(
+                f"Cannot load {self.name}: {str(error).splitlines()[0]} "
+                "(modalign reads safetensors weights, and never runs a checkpoint's own code.)"
+            ) from error
+
+
+def download(name: str, revision: str | None = None) -> Path:
+    """The local copy of a Hub repository. The network is used only when there is none yet."""
+    from huggingface_hub import errors, snapshot_download
+
+    def snapshot(local_files_only: bool) -> Path:
+        return Path(
+            snapshot_download(
+                name,
+                revision=revision,
+                allow_patterns=FILE_PATTERNS,
+                ignore_patterns=["*/*"],
+                local_files_only=local_files_only,
+            )
+        )
+
+    try:
+        try:
+            folder = snapshot(local_files_only=True)
+            if any(folder.glob("*.safetensors")):
+                return folder
+        except errors.LocalEntryNotFoundError:
+            pass
+        note(f"Downloading {name}.")
+        return snapshot(local_files_only=False)
+    except errors.GatedRepoError as error:
+        raise ModalignError(
+            f"{name} is gated. Accept its terms at https://huggingface.co/{name}, then run: hf auth login"
+        ) from error
+    except (errors.HFValidationError, errors.RepositoryNotFoundError, errors.RevisionNotFoundError) as error:
+        raise ModalignError(
+            f"{name!r} is neither a folder nor a model on the Hugging Face Hub. "
+            "Check the spelling or, if it is private, run: hf auth login"
+        ) from error
+    except (errors.LocalEntryNotFoundError, errors.HfHubHTTPError, errors.OfflineModeIsEnabled) as error:
+        raise ModalignError(
+            f"{name!r} is not a folder, is not downloaded yet, and could not be fetched from the Hugging "
+            "Face Hub. Check the spelling and the network, or give a folder that holds the model."
+        ) from error
+
+
+def _hash_folder(folder: Path) -> str:
+    digest = hashlib.sha256()
+    for path in sorted({path for pattern in FILE_PATTERNS for path in folder.glob(pattern)}):
+        with path.open("rb") as file:
+            digest.update(path.name.encode() + hashlib.file_digest(file, "sha256").digest())
+    return digest.hexdigest()
+
+
+@contextmanager
+def _quiet_transformers() -> Iterator[None]:
+    """Loading one tower of two would list the other's weights as unexpected."""
+    from transformers.utils import logging
+
+    verbosity, had_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    logging.set_verbosity_error()
+    logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        logging.set_verbosity(verbosity)
+        if had_bars:
+            logging.enable_progress_bar()

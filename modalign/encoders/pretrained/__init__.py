@@ -1,0 +1,1 @@
+"""Encoders around transformers' models. Importing the modules here imports transformers."""

@@ -1,0 +1,81 @@
+"""Training the last layers of a pretrained picture encoder, with the frozen layers' output cached."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from PIL import Image
+from torch import Tensor, nn
+
+from modalign.encoders.base import Encoder
+from modalign.encoders.pretrained.vision import PretrainedVision
+from modalign.encoders.tokens import Tokens
+from modalign.errors import ModalignError
+from modalign.hardware import autocast
+
+
+class TunedVision(Encoder):
+    """Splits a vision transformer in two by running its own forward pass over part of its layers.
+
+    That keeps each architecture's embedding, final norm and pooling head without naming them.
+    """
+
+    modality = "image"
+
+    def __init__(self, whole: PretrainedVision, layers: int, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.whole = whole.requires_grad_(False)
+        self.width, self.aligned, self.batch_elements = whole.width, whole.aligned, whole.batch_elements
+        self.checkpoint = whole.checkpoint
+        self.dtype = dtype
+        depth = getattr(whole.model.config, "num_hidden_layers", 0)
+        stacks = [
+            name
+            for name, module in whole.model.named_modules()
+            if isinstance(module, nn.ModuleList) and len(module) == depth
+        ]
+        if not stacks or layers > depth:
+            raise ModalignError(f"Cannot tune {layers} layers: {self.checkpoint.name} offers {depth}.")
+        self.stack_name = stacks[0]
+        self.first_tuned = depth - layers
+        whole.model.get_submodule(self.stack_name)[self.first_tuned :].requires_grad_(True)
+        self.blank = nn.Buffer(self.prepare(Image.new("RGB", (8, 8))).to(whole.device), persistent=False)
+
+    def cache_identity(self) -> dict[str, Any]:
+        identity = self.whole.cache_identity()
+        return {**identity, "precision": str(self.dtype).removeprefix("torch."), "layers": self.first_tuned}
+
+    def prepare(self, raw: Any) -> Tensor:
+        return self.whole.prepare(raw)
+
+    def forward(self, inputs: Tensor, mask: Tensor) -> Tokens:
+        """Normalised pixels [B, 3, height, width] -> Tokens [B, N, D]."""
+        return self.finish(self.precompute(inputs, mask))
+
+    def precompute(self, inputs: Tensor, mask: Tensor) -> Tokens:
+        reached: list[Tensor] = []
+        with self._layers(slice(self.first_tuned + 1), reached.append), torch.no_grad():
+            self.whole(inputs, mask)
+        return Tokens.unmasked(reached[0].float())
+
+    def finish(self, precomputed: Tokens) -> Tokens:
+        hidden = precomputed.values.float()
+        with self._layers(slice(self.first_tuned, None), lambda embedded: hidden):
+            return self.whole(self.blank.expand(hidden.shape[0], -1, -1, -1), precomputed.mask)
+
+    @contextmanager
+    def _layers(self, kept: slice, at_first_tuned: Callable[[Tensor], Tensor | None]) -> Iterator[None]:
+        """Run only the `kept` layers; `at_first_tuned` sees that layer's input, and may replace it."""
+
+        def hook(layer: nn.Module, arguments: tuple[Any, ...]) -> tuple[Any, ...] | None:
+            replacement = at_first_tuned(arguments[0])
+            return None if replacement is None else (replacement, *arguments[1:])
+
+        stack = self.whole.model.get_submodule(self.stack_name)
+        self.whole.model.set_submodule(self.stack_name, stack[kept])
+        try:
+            with stack[self.first_tuned].register_forward_pre_hook(hook), autocast(self.device, self.dtype):
+                yield
+        finally:
+            self.whole.model.set_submodule(self.stack_name, stack)

@@ -1,0 +1,30 @@
+"""Log-mel spectrograms, on the scale that Whisper uses."""
+
+import torch.nn.functional as F
+from torch import Tensor
+
+SAMPLE_RATE = 16_000
+WINDOW_SECONDS = 0.025
+HOP_SECONDS = 0.010
+WINDOW_SAMPLES = round(WINDOW_SECONDS * SAMPLE_RATE)
+HOP_SAMPLES = round(HOP_SECONDS * SAMPLE_RATE)
+DYNAMIC_RANGE_BELS = 8.0
+
+
+class LogMel:
+    """Not a module: it is preprocessing, and stays on the CPU in float32 wherever its encoder goes."""
+
+    def __init__(self, bands: int) -> None:
+        from torchaudio.transforms import MelSpectrogram
+
+        self.power = MelSpectrogram(
+            SAMPLE_RATE, WINDOW_SAMPLES, hop_length=HOP_SAMPLES, n_mels=bands, norm="slaney", mel_scale="slaney"
+        )
+
+    def __call__(self, samples: Tensor, frame_multiple: int = 1, min_frames: int = 0) -> Tensor:
+        """[samples] -> [frames, bands], about -1 to 1. Silence fills up to a whole number of frames."""
+        frames = max(-(-max(len(samples), WINDOW_SAMPLES) // HOP_SAMPLES), min_frames)
+        frames += -frames % frame_multiple
+        power = self.power(F.pad(samples, (0, frames * HOP_SAMPLES - len(samples))))[:, :frames]
+        bels = power.clamp(min=1e-10).log10()
+        return (bels.clamp(min=bels.max() - DYNAMIC_RANGE_BELS).T + 4) / 4

@@ -1,0 +1,87 @@
+"""Text encoders trained from random weights, and the tokenising that all text encoders share."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, Self
+
+import torch
+from tokenizers import Tokenizer
+from torch import Tensor, nn
+
+from modalign.encoders.base import Encoder, register_encoder
+from modalign.encoders.layers import EncoderStack
+from modalign.encoders.positions import Positions, sinusoidal
+from modalign.encoders.subwords import train_tokenizer
+from modalign.encoders.tokens import Tokens
+from modalign.errors import ModalignError
+from modalign.progress import note
+
+
+class TokenizingEncoder(Encoder):
+    """Turns text into ids. A text above `max_length` tokens is cut, and keeps its end token."""
+
+    modality = "text"
+    max_length: int
+    batch_elements = 1024
+    chunk_size = 1024
+
+    def tokenize(self, texts: list[str]) -> list[list[int]]:
+        """The uncut ids of each text, special tokens included."""
+        raise NotImplementedError
+
+    def prepare(self, raw: str) -> Tensor:
+        return list(self.prepare_chunks([raw], 1))[0][0]
+
+    def prepare_chunks(self, raws: Sequence[Any], size: int) -> Iterator[list[Tensor]]:
+        for raw in raws:
+            if not isinstance(raw, str):
+                raise ModalignError(f"A text must be a string, not {type(raw).__name__}: {raw!r:.80}")
+        cuts = 0
+        for start in range(0, len(raws), size):
+            rows = self.tokenize(list(raws[start : start + size]))
+            cuts += sum(len(ids) > self.max_length for ids in rows)
+            yield [torch.tensor(ids[:-1][: self.max_length - 1] + ids[-1:]) for ids in rows]
+        if cuts:
+            note(f"{cuts:,} of {len(raws):,} texts were cut to the encoder's {self.max_length} tokens.")
+
+
+class SubwordEncoder(TokenizingEncoder):
+    """Embeds the subwords of our own tokenizer. Without one, it reads bytes."""
+
+    def __init__(self, tokenizer: str | None, width: int, max_length: int) -> None:
+        super().__init__()
+        self.width = width
+        self.max_length = max_length
+        self.tokenizer = Tokenizer.from_str(tokenizer) if tokenizer else train_tokenizer([])
+        self.tokenizer.encode_special_tokens = True  # "[END]" in a caption is just text.
+        self.embedding = nn.Embedding(self.tokenizer.get_vocab_size(), width)
+
+    @classmethod
+    def for_training(cls, captions: Sequence[str], **options: Any) -> Self:
+        return cls(**{"tokenizer": train_tokenizer(captions).to_str(), **options})
+
+    def settings(self) -> dict[str, Any]:
+        return {"tokenizer": self.tokenizer.to_str()}
+
+    def tokenize(self, texts: list[str]) -> list[list[int]]:
+        return [encoding.ids for encoding in self.tokenizer.encode_batch_fast(texts)]
+
+
+@register_encoder("scratch-text")
+class TextEncoder(SubwordEncoder):
+    """A transformer over subwords. `tokenizer` is a tokenizer's JSON; `stack` goes to `EncoderStack`."""
+
+    def __init__(
+        self,
+        tokenizer: str | None = None,
+        width: int = 256,
+        max_length: int = 256,
+        positions: str = "sinusoidal",
+        **stack: Any,
+    ) -> None:
+        super().__init__(tokenizer, width, max_length)
+        self.positions = Positions(positions, sinusoidal(max_length, width))
+        self.stack = EncoderStack(width, **stack)
+
+    def forward(self, inputs: Tensor, mask: Tensor) -> Tokens:
+        """Ids [B, N] -> Tokens [B, N, D]."""
+        return Tokens(self.stack(self.positions(self.embedding(inputs)), mask), mask)

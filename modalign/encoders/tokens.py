@@ -1,0 +1,52 @@
+"""The one type that travels from encoders through fusion.
+
+Shapes, throughout the package: B items in a batch, N tokens in, K tokens out, D width,
+H attention heads, L length of a prepared input, T captions, E embedding width.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+
+class Tokens(NamedTuple):
+    """`values` [B, N, D], and `mask` [B, N], which is True where a token is real."""
+
+    values: Tensor
+    mask: Tensor
+
+    @classmethod
+    def unmasked(cls, values: Tensor) -> "Tokens":
+        return cls(values, torch.ones(values.shape[:2], dtype=torch.bool, device=values.device))
+
+    @classmethod
+    def pad(cls, rows: Sequence[Tensor]) -> "Tokens":
+        """Stack rows of different lengths, padded on the right with zeros."""
+        values = pad_sequence(list(rows), batch_first=True)
+        lengths = torch.tensor([len(row) for row in rows], device=values.device)
+        return cls(values, torch.arange(values.shape[1], device=values.device) < lengths[:, None])
+
+    @classmethod
+    def join(cls, parts: Sequence["Tokens"]) -> "Tokens":
+        """Lay sequences end to end."""
+        if len(parts) == 1:
+            return parts[0]
+        return cls(torch.cat([part.values for part in parts], 1), torch.cat([part.mask for part in parts], 1))
+
+    def rows(self) -> list[Tensor]:
+        """Each item's real tokens."""
+        return list(self.values[self.mask].split(self.mask.sum(1).tolist()))
+
+    def select(self, items: Tensor | slice) -> "Tokens":
+        return Tokens(self.values[items], self.mask[items])
+
+    def to(self, device: torch.device | str) -> "Tokens":
+        return Tokens(self.values.to(device), self.mask.to(device))
+
+    def mean(self) -> Tensor:
+        """[B, D], over real tokens; zero for an item that has none."""
+        total = self.mask.to(self.values.dtype)[:, None] @ self.values
+        return total[:, 0] / self.mask.sum(1, keepdim=True).clamp(min=1)
