@@ -1,0 +1,80 @@
+"""A data set, once it is read and checked."""
+
+import hashlib
+import json
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from modalign.datasets.media import Media
+from modalign.errors import ModalignError
+
+SPLITS = ("train", "val", "test")
+SPLIT_OF_NAME = {
+    **dict.fromkeys(("train", "training", "restval"), "train"),
+    **dict.fromkeys(("val", "valid", "validation", "dev"), "val"),
+    **dict.fromkeys(("test", "testing"), "test"),
+}
+
+
+def canonical_split(name: str) -> str:
+    try:
+        return SPLIT_OF_NAME[name.strip().lower()]
+    except KeyError:
+        raise ModalignError(f"the split {name!r} is none of train, val (dev, validation) and test.") from None
+
+
+@dataclass(frozen=True)
+class Item:
+    """A picture, a sound or both, by modality, with all of its captions."""
+
+    media: dict[str, Media]
+    captions: tuple[str, ...]
+    split: str = "train"
+
+    @property
+    def content_key(self) -> tuple[tuple[str, str], ...]:
+        """Equal for items whose media have the same content."""
+        return tuple(sorted((modality, media.digest) for modality, media in self.media.items()))
+
+
+@dataclass(frozen=True, repr=False)
+class Pairs:
+    """Items in order of first appearance. No content is in two splits.
+
+    Attributes:
+        notes: What the user should know about how the data was read.
+        skipped: How many bad rows were dropped. Each caption of a list counts as a row.
+        carved: The splits that the source lacked, and that were taken from its training items.
+    """
+
+    items: list[Item]
+    name: str = "pairs"
+    layout: str = "Python objects"
+    synthetic: bool = False
+    notes: list[str] = field(default_factory=list)
+    skipped: int = 0
+    carved: tuple[str, ...] = ()
+
+    def split(self, name: str) -> list[Item]:
+        wanted = canonical_split(name)
+        return [item for item in self.items if item.split == wanted]
+
+    @cached_property
+    def modalities(self) -> tuple[str, ...]:
+        present = {modality for item in self.items for modality in item.media}
+        return tuple(sorted(present, key=lambda modality: (modality != "image", modality)))
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Changes with any content, caption, split or the order, but not with names or places."""
+        digest = hashlib.sha256()
+        for item in self.items:
+            digest.update(json.dumps([item.content_key, item.captions, item.split]).encode())
+        return digest.hexdigest()
+
+    def __len__(self) -> int:
+        return len(self.items)
+
+    def __repr__(self) -> str:
+        sizes = ", ".join(f"{split}={len(self.split(split))}" for split in SPLITS)
+        return f"Pairs({self.name!r}, {sizes})"

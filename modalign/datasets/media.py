@@ -1,0 +1,144 @@
+"""A picture, sound or other input, wherever it is kept, and the hash of its content."""
+
+import hashlib
+import io
+import os
+import stat
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from PIL import ExifTags, Image
+
+from modalign.errors import ModalignError
+
+if TYPE_CHECKING:
+    import numpy as np
+
+
+class Media(ABC):
+    """One input. `name` is for messages; `open` gives what an encoder takes, and is thread-safe."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self._digest: str | None = None
+
+    @abstractmethod
+    def open(self) -> Any:
+        """A `Path`, bytes, or the user's own object."""
+
+    @property
+    def digest(self) -> str:
+        """The SHA-256 of the content, in hex. A file and its bytes have the same one."""
+        # Not a cached_property: in Python 3.11 that takes one lock for all instances.
+        if self._digest is None:
+            content = self.open()
+            try:
+                self._digest = _hash_content(content)
+            except (OSError, TypeError) as error:
+                raise ModalignError(f"{self.name} cannot be read: {error}") from error
+        return self._digest
+
+    def __repr__(self) -> str:
+        return f"Media({self.name!r})"
+
+
+class FileMedia(Media):
+    def __init__(self, path: Path) -> None:
+        super().__init__(str(path))
+        self.path = path.absolute()
+
+    def open(self) -> Path:
+        try:
+            mode = self.path.stat().st_mode
+        except (OSError, ValueError):
+            raise ModalignError(f"{self.name} does not exist.") from None
+        if not stat.S_ISREG(mode):  # Reading a pipe or a device may never end.
+            raise ModalignError(f"{self.name} is not a file.")
+        return self.path
+
+
+class MemoryMedia(Media):
+    def __init__(self, value: Any, name: str | None = None) -> None:
+        super().__init__(name or f"<{type(value).__name__} in memory>")
+        self.value = value
+
+    def open(self) -> Any:
+        return self.value
+
+
+def is_stored_file(raw: Any) -> bool:
+    """Whether this is Hugging Face's undecoded form of a file: `{"bytes": ..., "path": ...}`."""
+    return isinstance(raw, Mapping) and bool(raw) and set(raw) <= {"bytes", "path"}
+
+
+def as_media(raw: Any) -> Media:
+    """Wrap a path, bytes, an open binary file or an in-memory object. Nothing is decoded."""
+    if isinstance(raw, Media):
+        return raw
+    if isinstance(raw, str | os.PathLike):
+        return FileMedia(Path(os.path.expanduser(raw)))  # noqa: PTH111 (Path's raises on "~draft.jpg")
+    if isinstance(raw, bytearray | memoryview):
+        return MemoryMedia(bytes(raw))
+    if isinstance(raw, io.IOBase):
+        if raw.seekable():
+            raw.seek(0)
+        return MemoryMedia(raw.read())
+    if is_stored_file(raw):
+        return MemoryMedia(raw["bytes"], raw.get("path")) if raw.get("bytes") else as_media(raw.get("path"))
+    return MemoryMedia(raw, getattr(raw, "filename", None) if isinstance(raw, Image.Image) else None)
+
+
+def is_tensor(value: Any) -> bool:
+    """Tell a torch tensor without importing torch."""
+    return hasattr(value, "detach")
+
+
+def as_array(value: Any) -> "np.ndarray":
+    import numpy as np
+
+    if is_tensor(value):
+        value = value.detach().cpu()
+        if value.is_floating_point() and value.element_size() < 4:
+            value = value.float()  # NumPy has no bfloat16.
+        return value.numpy()
+    return np.asarray(value)
+
+
+def _hash_content(content: Any) -> str:
+    if isinstance(content, Path):
+        with content.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+    if isinstance(content, bytes):
+        return hashlib.sha256(content).hexdigest()
+    digest = hashlib.sha256()
+    for part in _parts(content):
+        digest.update(len(part).to_bytes(8, "little"))
+        digest.update(part)
+    return digest.hexdigest()
+
+
+def _parts(value: Any) -> Iterator[bytes]:
+    """Everything about an in-memory object that can change what an encoder sees."""
+    if isinstance(value, bytes):
+        yield value
+    elif value is None or isinstance(value, str | int | float | Path):
+        yield ascii(value).encode()
+    elif isinstance(value, Image.Image):
+        yield value.tobytes()
+        orientation = value.getexif().get(ExifTags.Base.Orientation)
+        colours = value.getpalette(None), value.info.get("transparency"), value.info.get("icc_profile")
+        yield repr((value.mode, value.size, orientation, colours)).encode()
+    elif isinstance(value, Mapping):
+        yield from _parts([(key, value[key]) for key in sorted(value, key=str)])
+    elif isinstance(value, list | tuple):
+        yield b"sequence of %d" % len(value)
+        for element in value:
+            yield from _parts(element)
+    else:
+        array = as_array(value)
+        if array.dtype.hasobject:
+            raise TypeError("give a path, bytes, a PIL image, an array, or lists and dicts of these.")
+        yield f"{array.dtype.str}{array.shape}".encode()
+        yield array.tobytes()

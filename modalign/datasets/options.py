@@ -1,0 +1,28 @@
+"""How to read a data set. The command line makes its flags from this."""
+
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class ReadOptions:
+    """Settings for a data set that is not recognised as it stands.
+
+    Args:
+        media_root: The folder that relative media paths start from. By default, the caption file's.
+        encoding: The text encoding of the caption files, such as cp1252 or utf-16.
+        skip_bad: Drop and count rows with missing or broken media or an empty caption, instead of stopping.
+        caption_column: The column that holds the captions.
+        image_column: The column that holds the pictures.
+        audio_column: The column that holds the sounds.
+        split_column: The column that says train, val or test.
+        media_columns: The column for each modality of your own, such as {"sensor": "recording"}.
+    """
+
+    media_root: str | None = None
+    encoding: str = "utf-8"
+    skip_bad: bool = False
+    caption_column: str | None = None
+    image_column: str | None = None
+    audio_column: str | None = None
+    split_column: str | None = None
+    media_columns: dict[str, str] = field(default_factory=dict)

@@ -1,0 +1,79 @@
+"""Parquet, with media as paths or embedded. Embedded media are read on demand, a row group at a time."""
+
+import functools
+import json
+import threading
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from modalign.datasets.media import Media, as_media, is_stored_file
+from modalign.datasets.options import ReadOptions
+from modalign.datasets.readers.columns import Columns, find_columns, normalise
+from modalign.datasets.readers.locating import Locator
+from modalign.datasets.readers.records import Record, label_names, read_table
+from modalign.datasets.readers.rows import Reading
+from modalign.errors import ModalignError, import_extra
+
+BATCH_ROWS = 64
+CACHED_ROW_GROUPS = 4
+_row_group_lock = threading.Lock()
+
+
+class ParquetMedia(Media):
+    def __init__(self, name: str, path: Path, modified: int, group: int, column: str, row: int) -> None:
+        super().__init__(name)
+        self.group_key, self.row = (path, modified, group, column), row
+
+    def open(self) -> Any:
+        with _row_group_lock:  # Threads that want one group wait for it, instead of each reading it.
+            values = _read_group(*self.group_key)
+        return as_media(values[self.row].as_py()).open()
+
+
+@functools.lru_cache(maxsize=CACHED_ROW_GROUPS)
+def _read_group(path: Path, modified: int, group: int, column: str) -> Any:
+    """`modified` is only part of the cache key, so that a rewritten file is read again."""
+    with import_extra("pyarrow.parquet", "parquet").ParquetFile(path) as file:
+        return file.read_row_group(group, columns=[column]).column(0)
+
+
+def read_parquet(path: Path, options: ReadOptions) -> Reading:
+    arrow, parquet = import_extra("pyarrow", "parquet"), import_extra("pyarrow.parquet", "parquet")
+    try:
+        with parquet.ParquetFile(path) as file:
+            columns = find_columns(file.schema_arrow.names, str(path), options)
+            return read_table(
+                "Parquet", _records(file, path, columns), columns, Locator(path.parent, options)
+            )
+    except (arrow.ArrowException, OSError, UnicodeDecodeError) as error:
+        raise ModalignError(f"{path} cannot be read as Parquet: {error}") from error
+
+
+def _records(file: Any, path: Path, columns: Columns) -> Iterator[Record]:
+    wanted = [name for name in file.schema_arrow.names if normalise(name) in columns.names]
+    media_columns = [name for name in wanted if normalise(name) in columns.media_names]
+    classes = _class_names(file.schema_arrow.metadata or {})
+    absolute, modified = path.absolute(), path.stat().st_mtime_ns
+    number = 0
+    for group in range(file.num_row_groups):
+        batches = file.iter_batches(BATCH_ROWS, row_groups=[group], columns=wanted)
+        for row, cells in enumerate(cells for batch in batches for cells in batch.to_pylist()):
+            number += 1
+            place = f"{path.name} row {number}"
+            for column in media_columns:
+                value = cells[column]
+                stored = is_stored_file(value)
+                if not isinstance(value.get("bytes") if stored else value, str | None):
+                    name = (stored and value.get("path")) or f"the {column} in {place}"
+                    cells[column] = ParquetMedia(name, absolute, modified, group, column, row)
+            yield place, label_names(cells, classes)
+
+
+def _class_names(metadata: dict[bytes, bytes]) -> dict[str, list[str]]:
+    """Hugging Face stores class labels as numbers, and their names in the schema."""
+    try:
+        features = json.loads(metadata[b"huggingface"])["info"]["features"]
+        return {column: list(feature["names"]) for column, feature in features.items() if "names" in feature}
+    except (KeyError, TypeError, AttributeError, ValueError, RecursionError):
+        return {}

@@ -1,0 +1,65 @@
+"""Bytes to text, and text to JSON, with errors that name the place."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from modalign.datasets.limits import MAX_JSON_DEPTH
+from modalign.errors import ModalignError
+
+
+class WrittenNumber(float):
+    """A JSON number that keeps its spelling, so that the caption 1.50 does not become "1.5"."""
+
+    def __init__(self, spelling: str) -> None:
+        self.spelling = spelling
+
+    def __str__(self) -> str:
+        return self.spelling
+
+
+_DECODER = json.JSONDecoder(parse_float=WrittenNumber, strict=False)
+
+
+def decode_text(data: bytes, name: str, encoding: str) -> str:
+    """Decode, less any byte-order mark, with every line ending as "\\n"."""
+    try:
+        return _unify_line_endings(data.decode(encoding).removeprefix("\ufeff"))
+    except LookupError:
+        raise ModalignError(f"--encoding {encoding} names no text encoding. Try utf-8 or cp1252.") from None
+    except UnicodeDecodeError as error:
+        line = _unify_line_endings(data[: error.start].decode(encoding, "replace")).count("\n") + 1
+        raise ModalignError(
+            f"{name} line {line} is not valid {encoding.upper()}. Save the file as UTF-8, or name its "
+            "encoding with --encoding (Windows programs often write cp1252 or utf-16)."
+        ) from None
+
+
+def read_text(path: Path, encoding: str) -> str:
+    return decode_text(path.read_bytes(), str(path), encoding)
+
+
+def _unify_line_endings(text: str) -> str:
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def numbered_lines(text: str) -> list[tuple[int, str]]:
+    """The lines that are not blank. Not `splitlines`, which also breaks at characters that captions hold."""
+    return [(number, line) for number, line in enumerate(text.split("\n"), 1) if line.strip()]
+
+
+def parse_json(text: str) -> Any:
+    """Parse, or raise a ValueError that says what is wrong."""
+    too_deep = f"it nests deeper than the limit of {MAX_JSON_DEPTH} levels"
+    try:
+        document = _DECODER.decode(text)
+    except RecursionError:
+        raise ValueError(too_deep) from None
+    if text.count("[") + text.count("{") > MAX_JSON_DEPTH:
+        level = [document]
+        for _ in range(MAX_JSON_DEPTH):
+            children = (node.values() if isinstance(node, dict) else node for node in level)
+            level = [child for group in children for child in group if isinstance(child, dict | list)]
+        if level:
+            raise ValueError(too_deep)
+    return document
