@@ -1,0 +1,38 @@
+import functools
+from collections import Counter
+
+import pytest
+
+from modalign.datasets import generate_scenes, load_audio, load_image, load_pairs, scenes
+from modalign.errors import ModalignError
+
+
+@pytest.mark.parametrize("task", scenes.TASKS)
+def test_held_out_combinations_are_new_but_their_words_are_not(tmp_path, task):
+    pairs = load_pairs(generate_scenes(tmp_path, task, train=32, val=16, test=64))
+    train, val, test = ({item.captions[0] for item in pairs.split(name)} for name in ("train", "val", "test"))
+    assert pairs.synthetic and pairs.modalities == ("image", "audio") and not pairs.notes
+    assert len(train | val | test) == 32 + 16 + 64
+    assert set(" ".join(train).split()) == set(" ".join(val | test).split())
+    media = pairs.items[0].media
+    assert load_image(media["image"]).size == (32, 32) and 4_800 <= len(load_audio(media["audio"])) <= 8_000
+    if task == "scenes-joint":
+        assert set(Counter(half for caption in test for half in caption.split(" with ")).values()) == {4}
+
+
+def test_named_scenes_are_seeded_and_generated_once(tmp_path, monkeypatch):
+    small = functools.partial(generate_scenes, train=2, val=1, test=1)
+    monkeypatch.setenv("MODALIGN_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(scenes, "generate_scenes", small)
+    first = load_pairs("scenes")
+    monkeypatch.setattr(scenes, "generate_scenes", None)
+    assert (
+        load_pairs("scenes").fingerprint == first.fingerprint == load_pairs(small(tmp_path / "a")).fingerprint
+    )
+    assert load_pairs(small(tmp_path / "b", seed=1)).fingerprint != first.fingerprint
+
+
+def test_a_users_folder_is_not_overwritten(tmp_path):
+    (tmp_path / "pairs.csv").write_text("mine")
+    with pytest.raises(ModalignError, match="holds other files"):
+        generate_scenes(tmp_path)
