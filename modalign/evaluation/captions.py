@@ -52,7 +52,9 @@ def caption_scores(candidates: Sequence[str], references: Sequence[Sequence[str]
     pairs = list(zip(written, wanted, strict=True))
     ciders = [_cider(candidate, captions, rarity, math.log(len(wanted))) for candidate, captions in pairs]
     counts = np.array([_bleu_counts(candidate, captions) for candidate, captions in pairs], dtype=float)
-    return CaptionScores(ratio_statistic(ciders, np.ones(len(ciders))), Statistic(counts, _bleu))
+    return CaptionScores(
+        ratio_statistic(ciders, np.ones(len(ciders))), Statistic(counts, _bleu, ceiling=100.0)
+    )
 
 
 def _ngrams(caption: str) -> Ngrams:
@@ -64,7 +66,7 @@ def _ngrams(caption: str) -> Ngrams:
 
 
 def _cider(candidate: Ngrams, references: list[Ngrams], rarity: dict[Ngram, float], unseen: float) -> float:
-    """The clipped cosine of tf-idf vectors, damped by the gap in length; a mean over orders and references."""
+    """The mean clipped cosine of tf-idf vectors, damped by the gap in length."""
 
     def weigh(counts: Counter[Ngram]) -> dict[Ngram, float]:
         return {ngram: count * rarity.get(ngram, unseen) for ngram, count in counts.items()}

@@ -23,7 +23,7 @@ class Statistic:
 
     per_item: np.ndarray  # [items, k], quantities that add up over items
     reduce: Callable[[np.ndarray], np.ndarray]  # their totals [..., k] -> the metric [...]
-    ceiling: float = math.inf  # The highest possible value, for a metric that is a share of the items.
+    ceiling: float = math.inf  # The highest possible value, if there is one. The lowest is zero.
 
     @property
     def value(self) -> float:
@@ -94,9 +94,10 @@ def _contrast(methods: list[tuple[int, Sequence[Statistic]]]) -> tuple[float, fl
     # The rule of three: up to 3/n of all items may behave in a way that none of n showed. A
     # bootstrap cannot see them, and would give a perfect score an interval of no width.
     unseen = 3 * ceiling / items if math.isfinite(ceiling) else 0.0
+    item_margin = max(_t_quantile(items - 1) * item_error, unseen)
     # Each part keeps its own t quantile. Pooled degrees of freedom trust three seeds too much
     # whenever they happen to agree.
-    return float(value), math.hypot(_t_quantile(items - 1) * item_error, _seed_margin(values), unseen)
+    return float(value), math.hypot(item_margin, _seed_margin(values))
 
 
 def _bootstrap(runs: Sequence[Statistic]) -> np.ndarray:

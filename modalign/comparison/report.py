@@ -1,0 +1,82 @@
+"""A comparison as one self-contained HTML file."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from modalign.comparison.charts import curve_charts, method_colours, sweep_charts
+from modalign.comparison.verdict import METRIC_NAMES, Results
+from modalign.datasets import Item, Media
+from modalign.pages import media_uri, render
+from modalign.storage import write_text
+
+METRIC_DIGITS = {"mean_recall": 1, "cider": 1, "bleu4": 1, "loss": 3}
+PICTURE_PIXELS = {"retrieval": 160, "caption": 400}
+DESCRIPTIONS = {
+    "converter": "projects each token on its own.",
+    "perceiver": "lets learned latents attend to all tokens.",
+    "converter-linear": "is the converter at its natural size, one linear map.",
+    "pool": "is a control: class token and mean, then a linear map.",
+    "cca": "is a control that is solved in closed form.",
+    "zero-shot": "uses the encoders as they are.",
+}
+
+
+@dataclass(frozen=True)
+class QueryExample:
+    """A test caption and what each method found for it."""
+
+    query: str
+    answer: Item
+    results: dict[str, list[tuple[Item, bool]]]  # By method, best first: an item and whether it is right.
+    ranks: dict[str, int]  # By method, the rank of the best right answer, from 1.
+
+
+@dataclass(frozen=True)
+class CaptionExample:
+    """A test item and what each method wrote for it."""
+
+    item: Item
+    captions: dict[str, str]
+    nearest_words: list[list[str]]  # For each of the converter's tokens.
+
+
+def write_report(
+    path: Path | str, results: Results, examples: Sequence[QueryExample | CaptionExample]
+) -> None:
+    methods = results["methods"]
+    colours = method_colours(methods)
+    uris: dict[int, str | None] = {}
+
+    def packed(media: Media, modality: str) -> str | None:
+        if id(media) not in uris:  # The methods mostly find the same items.
+            uris[id(media)] = media_uri(media, modality, PICTURE_PIXELS[results["objective"]])
+        return uris[id(media)]
+
+    page = render(
+        "report.html",
+        results=results,
+        examples=examples,
+        gaps=_gaps_by_metric(results),
+        trained=[name for name, row in methods.items() if row["curves"]],
+        corrected={name: row["corrected"] for name, row in methods.items() if row.get("corrected")},
+        reranked={name: row["reranked"] for name, row in methods.items() if row.get("reranked")},
+        curve_charts=curve_charts(results, colours),
+        sweep_charts=sweep_charts(results, colours),
+        colours=colours,
+        descriptions=DESCRIPTIONS,
+        metric_names=METRIC_NAMES,
+        metric_digits=METRIC_DIGITS,
+        packed=packed,
+    )
+    # A file name that is not valid UTF-8 must not cost the whole report.
+    write_text(Path(path), page.encode(errors="replace").decode())
+
+
+def _gaps_by_metric(results: Results) -> dict[str, list[Results]]:
+    gaps = defaultdict(list)
+    for pair in results["differences"].values():
+        for metric, gap in {pair["metric"]: pair, **pair.get("others", {})}.items():
+            gaps[metric].append({**pair, **gap, "interval": list(gap["interval"])})
+    return dict(gaps)

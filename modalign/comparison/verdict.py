@@ -1,0 +1,133 @@
+"""What a comparison showed, in words: one sentence, and what to keep in mind beside it."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from modalign.pages.rendering import number
+
+Results = dict[str, Any]  # The content of results.json.
+
+METRIC_NAMES = {"mean_recall": "mean recall", "cider": "CIDEr-D", "bleu4": "BLEU-4", "loss": "held-out loss"}
+BASELINES = {
+    "pool": "the pool control",
+    "cca": "the cca control",
+    "wrong_media": "the same model given the wrong input",
+    "zero-shot": "the encoders' own zero-shot scores",
+}
+SMALL_TEST_SPLIT = 200
+PARAMETER_TOLERANCE = 0.1
+
+
+def verdict(results: Results) -> str:
+    """One sentence on converter against perceiver: which, by how much, how surely, at what cost."""
+    methods, metric = results["methods"], results["metric"]
+    scores = {name: row[metric] for name, row in methods.items()}
+    gap = results["differences"].get("converter-perceiver")
+    if gap is None:
+        best = max(scores, key=lambda name: scores[name])
+        return (
+            "This run does not set the converter against the perceiver; its highest "
+            f"{METRIC_NAMES[metric]} is {number(scores[best])}, from {best}."
+        )
+    ahead, behind = ("converter", "perceiver") if gap["difference"] >= 0 else ("perceiver", "converter")
+    low, high = sorted(bound if ahead == "converter" else -bound for bound in gap["interval"])
+    # An end that rounds to zero would hide which side of zero it is on.
+    digits = 1 if abs(low) >= 0.05 else 2
+    lead = number(abs(gap["difference"]), digits)
+    interval = f"95% interval {number(low, digits)} to {number(high, digits)}"
+    standing = f"{number(scores[ahead])} against {number(scores[behind])}"
+    cost = _relative_cost(methods[ahead], methods[behind])
+    if gap["measurable"]:
+        return (
+            f"The {ahead} beats the {behind} by {lead} points of {METRIC_NAMES[metric]} "
+            f"({standing}; {interval}), and takes {cost}."
+        )
+    return (
+        f"There is no measurable difference between the {ahead} and the {behind} in {METRIC_NAMES[metric]} "
+        f"({standing}; a gap of {lead}, {interval}), and the {ahead} takes {cost}."
+    )
+
+
+def caveats(results: Results) -> list[str]:
+    """What the verdict does not show, the gravest first."""
+    return [*_weak_strategies(results), *_unequal_budgets(results), *_limits_of_the_test(results)]
+
+
+def _relative_cost(row: Results, other: Results) -> str:
+    ratios = [
+        f"{row[key] / other[key]:.{1 if row[key] >= other[key] else 2}f}× the {name}"
+        for key, name in (("train_seconds", "training time"), ("inference_ms", "inference time"))
+        if row[key] and other[key]
+    ]
+    return " and ".join(ratios) or "too little time to measure"
+
+
+def _weak_strategies(results: Results) -> Iterator[str]:
+    metric, chance = results["metric"], results["chance"]
+    # The linear converter is there to show a size, not as a contender.
+    strategies = {
+        name: row for name, row in results["methods"].items() if name not in (*BASELINES, "converter-linear")
+    }
+    if chance is not None and (
+        names := [name for name, row in strategies.items() if row["intervals"][metric][0] <= chance]
+    ):
+        yield f"Not measurably above chance ({number(chance)}): {_listed(names)}."
+    for baseline, description in BASELINES.items():
+        if names := [name for name in strategies if _fails_to_beat(results, name, baseline)]:
+            subject = f"The {_listed(names)} {'does' if len(names) == 1 else 'do'}"
+            meaning = {
+                "wrong_media": "the captions owe nothing measurable to the input",
+                "zero-shot": "training has shown no gain over using the encoders as they are",
+            }.get(baseline, "this run shows no gain over that simpler method")
+            yield f"{subject} not measurably beat {description}, so {meaning}."
+    start = "closed-form start" if results["objective"] == "retrieval" else "start"
+    for name, row in strategies.items():
+        if row["curves"] and row["best_epoch"] == 0:
+            yield f"Training never improved the {name} on the validation split, so it equals its {start}."
+
+
+def _fails_to_beat(results: Results, name: str, baseline: str) -> bool:
+    """Judged by the paired interval where there is one, and else by the scores."""
+    if gap := results["differences"].get(f"{name}-{baseline}"):
+        return not (gap["measurable"] and gap["difference"] > 0)
+    row, metric = results["methods"][name], results["metric"]
+    rival = row.get(baseline) or results["methods"].get(baseline)
+    return rival is not None and row[metric] <= rival[metric]
+
+
+def _unequal_budgets(results: Results) -> Iterator[str]:
+    converter, perceiver = (results["methods"].get(name) for name in ("converter", "perceiver"))
+    if converter and perceiver:
+        for key, tolerance in (("tokens", 0), ("parameters", PARAMETER_TOLERANCE)):
+            if abs(converter[key] - perceiver[key]) > tolerance * max(converter[key], perceiver[key]):
+                yield (
+                    f"The budgets are not equal: the converter has {number(converter[key], 0)} {key} "
+                    f"and the perceiver {number(perceiver[key], 0)}."
+                )
+
+
+def _limits_of_the_test(results: Results) -> Iterator[str]:
+    data = results["data"]
+    if len(results["seeds"]) == 1:
+        yield (
+            "With one seed, the intervals cover the choice of test items but leave out the luck of "
+            "training, so they are too narrow. Use --seeds 3 before relying on a small gap."
+        )
+    if (items := data["items"]["test"]) < SMALL_TEST_SPLIT:
+        yield (
+            f"The test split has only {items} items. The intervals are wide and approximate, can miss "
+            "a real gap, and leave out any kind of item that so small a sample lacks."
+        )
+    if data["synthetic"]:
+        yield "The data are synthetic. They show that the methods work, not which suits real data."
+    if data["skipped"]:
+        yield f"Rows skipped as unreadable, which count in no score: {data['skipped']:,}."
+    if results["objective"] == "retrieval":
+        yield (
+            "Retrieval puts no language model behind the tokens. Only the caption objective "
+            "(--objective caption) speaks of a language model's token space."
+        )
+
+
+def _listed(names: list[str]) -> str:
+    return " and ".join(filter(None, [", ".join(names[:-1]), names[-1]]))

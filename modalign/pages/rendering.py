@@ -1,0 +1,43 @@
+"""Fill a template. Whatever a user wrote stays text."""
+
+from functools import cache
+from pathlib import PurePath
+from typing import Any
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+MISSING = "–"
+
+
+def render(template: str, **context: Any) -> str:
+    """Render `template`, a file name in `modalign/pages/templates`."""
+    return _environment().get_template(template).render(context)
+
+
+def number(value: float | None, digits: int = 1, signed: bool = False) -> str:
+    """1,234.5, with a true minus sign."""
+    if value is None:
+        return MISSING
+    return format(value, f"{'+' if signed else ''}z,.{digits}f").replace("-", "−")
+
+
+def quantity(value: float | None) -> str:
+    """About three significant digits, for costs that span many orders of magnitude."""
+    if not value:
+        return number(value, 0)
+    if value < 0.1:
+        return f"{value:.2g}"
+    return number(value, 0 if value >= 100 else 1 if value >= 10 else 2)
+
+
+@cache
+def _environment() -> Environment:
+    environment = Environment(
+        loader=PackageLoader("modalign.pages"),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters.update(number=number, quantity=quantity, file_name=lambda name: PurePath(name).name)
+    return environment
