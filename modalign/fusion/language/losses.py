@@ -82,12 +82,9 @@ def _loss_at_targets(
     model: Any, targets: list[tuple[int, int, int]], item_count: int, **inputs: Any
 ) -> Tensor:
     """Sum by item the loss of each (slot, word, item), computing logits for those slots only."""
-    slots, words, items = np.array(targets).T
-    kept, logit_rows = np.unique(slots, return_inverse=True)
-    pairs, pair_of_target = np.unique(np.stack([logit_rows, words]), axis=1, return_inverse=True)
-    kept, pairs, pair_of_target, items = (
-        torch.as_tensor(array, device=model.device) for array in (kept, pairs, pair_of_target.ravel(), items)
-    )
+    slots, words, items = torch.tensor(targets, device=model.device).T
+    kept, logit_rows = slots.unique(return_inverse=True)
+    pairs, pair_of_target = torch.stack([logit_rows, words]).unique(dim=1, return_inverse=True)
 
     def keep_targets(_head: torch.nn.Module, arguments: tuple[Tensor]) -> Tensor:
         return arguments[0].flatten(0, 1).index_select(0, kept)[None]
