@@ -20,6 +20,7 @@ def read(tmp_path):
     [
         'image,caption\n0.png,"a dog, wet"\n1.png,café',
         "image\tcaption\n0.png\ta dog, wet\n1.png\tcafé\n",
+        "image\tcaption\n0.png\ta\xa0dog, wet\0\n1.png\tcafe\u0301\n",
         "sep=;\nimage;caption\n0.png;a dog, wet\n1.png;café\n",
         '\ufeff"image","caption"\r\n0.png,"a dog, wet"\r\n1.png,café\r\n',
         'image,caption\r0.png,"a dog, wet"\r1.png,café\r',
@@ -105,6 +106,7 @@ def test_absolute_paths_media_root_and_decomposed_accents(read, tmp_path):
             "longer than the limit",
         ),
         ("p.jsonl", '{"image": "0.png", "text": "a"}\n{"image": ', "line 2: it is not valid JSON"),
+        ("p.csv", f"image,caption\n0.png,{'a' * 200_000}", "line 2 has a cell longer than the limit"),
         ("p.jsonl", '{"image": "0.png", "text": NaN}', "is empty"),
         ("p.jsonl", '{"image": "0.png", "text": "\\ud83d"}', "surrogate"),
         ("p.json", "[" * 101 + "]" * 101, "nests deeper"),

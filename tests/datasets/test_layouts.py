@@ -3,6 +3,7 @@ import io
 import json
 import pickle
 import tarfile
+import unicodedata
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -18,7 +19,9 @@ from tests.datasets import sample_files as files
 from tests.datasets.sample_files import captions_of, number_of, picture, sound, tone, write, write_tar
 
 AWKWARD = ['a "big", red; dog', "007", "1.50", "NA", "null", "=1+1", "雪の中の犬", "a\u2028b", '"hi"', "x\ny"]
-characters = st.sampled_from(" ,;\t\n\"'[]\\#") | st.characters(codec="utf-8", exclude_characters="\r\ufeff")
+characters = st.sampled_from(" ,;\t\n\"'[]\\#") | st.characters(
+    codec="utf-8", exclude_characters="\r\0\xa0\ufeff"
+)
 caption = (st.text(characters, min_size=1, max_size=12).map(str.strip)).filter(
     lambda text: text[:1] not in "["
 )
@@ -31,8 +34,9 @@ THREE = [(["zero"], "train"), (["one"], "val"), (["two"], "test")]
 @example(captions=[AWKWARD, ["b"], ["c"]])
 @given(captions=caption_lists)
 def test_every_layout_reads_back_from_its_file_and_its_folder(layout, tmp_path_factory, captions):
+    captions = [[unicodedata.normalize("NFC", text) for text in texts] for texts in captions]
     if layout in files.LINE_BASED_LAYOUTS:
-        captions = [[text.replace("\n", " ") for text in texts] for texts in captions]
+        captions = [[" ".join(text.replace('""', "-").split()) for text in texts] for texts in captions]
     items = [(texts, ("train", "val", "test")[n % 3]) for n, texts in enumerate(captions)]
     folder = tmp_path_factory.mktemp("layout")
     for source in filter(None, [layout(folder, items), folder]):
@@ -47,6 +51,18 @@ def test_flickr_rows_in_no_split_list_are_left_out_with_a_note(tmp_path):
     write(tokens, tokens.read_text() + "absent.jpg.1#0\ta caption\n")
     pairs = load_pairs(tmp_path)
     assert len(pairs) == 3 and pairs.notes == ["Left out 1 picture (1 caption) that no split list names."]
+
+
+def test_split_lists_are_found_in_any_letter_case(tmp_path):
+    folder = files.as_flickr(tmp_path, THREE).parent
+    (folder / "Flickr_8k.testImages.txt").rename(folder / "FLICKR_8K.TESTIMAGES.TXT")
+    assert [number_of(item) for item in load_pairs(tmp_path).split("test")] == [2]
+
+
+def test_a_token_file_that_went_through_a_spreadsheet(tmp_path):
+    tokens = files.as_flickr(tmp_path, [(['"a ""big"" dog"', "extra\tcolumn"], "test")])
+    pairs = load_pairs(tokens, skip_bad=True)
+    assert captions_of(pairs) == {0: ['a "big" dog']} and pairs.skipped == 1
 
 
 def test_one_coco_file_finds_its_pictures(tmp_path):

@@ -22,7 +22,7 @@ MEDIA_NAMES = {
         "audio": ("audio", "sound", "wav", "flac", "mp3"),
     }.items()
 }
-SPLIT_NAMES = ("split", "subset", "partition", "set")
+SPLIT_NAMES = ("split",)
 _NUMBERED_CAPTION = re.compile(r"caption_?\d+")
 MAX_COLUMNS_SHOWN = 30
 

@@ -7,6 +7,7 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
+from modalign.datasets.limits import MAX_CAPTION_CHARACTERS
 from modalign.datasets.modality import modality_of
 from modalign.datasets.options import ReadOptions
 from modalign.datasets.readers.columns import Columns, find_columns, normalise
@@ -88,6 +89,11 @@ def _split_cells(
             yield number, cells
             number = start + reader.line_num + 1
     except csv.Error as error:
+        if "field limit" in str(error):
+            raise ModalignError(
+                f"{path} line {number} has a cell longer than the limit of {MAX_CAPTION_CHARACTERS:,} "
+                "characters, or a quotation mark that is never closed."
+            ) from None
         raise ModalignError(
             f"{path} line {number} cannot be split into cells: {error}. A cell that holds a quotation mark "
             'must be quoted as a whole, with that mark doubled: "a ""big"" dog".'

@@ -11,7 +11,8 @@ from modalign.datasets.readers.records import Record, read_records
 from modalign.datasets.readers.rows import Reading
 from modalign.datasets.readers.text import numbered_lines, read_text
 
-_TOKEN_LINE = re.compile(r"([^\t]+?)#\d+(?:[\t ]|$)(.*)")
+_TOKEN_LINE = re.compile(r"([^\t]+?)#\d+(?: *+\t| |$)([^\t]*)")
+_SPREADSHEET_QUOTING = re.compile(r'"(?:[^"]*+""[^"]*+)++"')
 _SPLIT_LIST = re.compile(r"(train|dev|val|test)Images\.txt$", re.IGNORECASE)
 
 
@@ -34,6 +35,8 @@ def read_flickr(path: Path, text: str, options: ReadOptions) -> Reading:
             records.append((place, "it is not of the form name.jpg#0<tab>caption."))
             continue
         name, caption = match.groups()
+        if _SPREADSHEET_QUOTING.fullmatch(caption):
+            caption = caption[1:-1].replace('""', '"')
         captioned.add(name)
         if not listed:
             records.append((place, {"image": name, "caption": caption}))
@@ -60,7 +63,7 @@ def read_flickr(path: Path, text: str, options: ReadOptions) -> Reading:
 def _read_split_lists(folder: Path, encoding: str) -> dict[str, dict[str, str]]:
     """For each picture, the splits that list it, and where."""
     listed: dict[str, dict[str, str]] = {}
-    for path in sorted(folder.glob("[!.]*.txt")):
+    for path in sorted(folder.glob("[!.]*")):
         if match := _SPLIT_LIST.search(path.name):
             for number, line in numbered_lines(read_text(path, encoding)):
                 listed.setdefault(line.strip(), {})[canonical_split(match[1])] = f"{path.name} line {number}"

@@ -108,6 +108,6 @@ def _texts(value: Any) -> Iterator[str]:
     elif isinstance(value, bool):
         yield str(value).lower()
     elif isinstance(value, str | int | float):
-        yield str(value).strip()
+        yield str(value)
     else:
         raise ModalignError(f"the caption is of type {type(value).__name__}, not text.")

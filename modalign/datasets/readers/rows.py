@@ -1,5 +1,6 @@
 """What every reader produces."""
 
+import unicodedata
 from dataclasses import dataclass, field
 
 from modalign.datasets.media import Media
@@ -15,6 +16,11 @@ class Row:
     caption: str = ""
     split: str | None = None
     problem: str | None = None
+
+    def __post_init__(self) -> None:
+        # Captions that look the same must be equal, since equal captions are right answers for each other.
+        plain = self.caption.replace("\xa0", " ").replace("\0", "").strip()
+        self.caption = unicodedata.normalize("NFC", plain)
 
 
 @dataclass

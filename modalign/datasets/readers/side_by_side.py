@@ -41,5 +41,5 @@ def read_sample(sample: Sample, split: str | None, encoding: str) -> list[Row]:
             Row(str(text), problem=f"it is not a file within the limit of {MAX_TEXT_MEMBER_BYTES:,} bytes.")
         ]
     media: dict[str, Media] = {modality: FileMedia(path) for modality, path in paths.items()}
-    captions = [line.strip() for _, line in numbered_lines(read_text(text, encoding))]
+    captions = [line for _, line in numbered_lines(read_text(text, encoding))]
     return [Row(str(text), media, caption, split) for caption in captions or [""]]
