@@ -16,3 +16,11 @@ def import_extra(module: str, extra: str) -> ModuleType:
         raise ModalignError(
             f'This needs {module}. In a clone of modalign, run: pip install ".[{extra}]"'
         ) from error
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """torch reports a failed allocation as a RuntimeError, known only by its text."""
+    phrases = ("out of memory", "can't allocate memory", "cannot allocate memory", "bad_alloc")
+    return isinstance(error, MemoryError) or (
+        isinstance(error, RuntimeError | OSError) and any(phrase in str(error).lower() for phrase in phrases)
+    )

@@ -59,10 +59,13 @@ def read_versioned(source: Path, kind: str) -> dict[str, Any]:
         raise ModalignError(f"{source} is damaged: {error}") from error
     if not isinstance(content, dict) or content.pop("format", None) != f"modalign-{kind}":
         raise ModalignError(f"{source} does not describe a modalign {kind}.")
-    version = content.pop("format_version", None)
+    check_version(source, content.pop("format_version", None))
+    return content
+
+
+def check_version(source: Path, version: object) -> None:
     if version != FORMAT_VERSION:
         raise ModalignError(
             f"{source} has format version {version}, and this release reads version {FORMAT_VERSION}. "
             "If a newer release wrote it, upgrade modalign."
         )
-    return content

@@ -17,15 +17,21 @@ def check_encoder(encoder: Encoder, samples: Sequence[Any], tolerance: float = 1
     """
 
     def expect_same(actual: Tokens, expected: list[torch.Tensor], rule: str) -> None:
-        assert_close(actual.rows(), expected, atol=tolerance, rtol=tolerance, msg=lambda gap: f"{rule}\n{gap}")
+        assert_close(
+            actual.rows(), expected, atol=tolerance, rtol=tolerance, msg=lambda gap: f"{rule}\n{gap}"
+        )
 
     encoder.eval()
     with torch.no_grad():
         alone = [encoder.encode([sample]).rows()[0] for sample in samples]
         batch = Tokens.pad([encoder.prepare(sample) for sample in samples]).to(encoder.device)
         tokens = encoder(*batch)
-        assert tokens.values.shape == (len(samples), tokens.mask.shape[1], encoder.width), "Shape [B, N, width]."
-        assert tokens.values.dtype == torch.float32 and tokens.mask.dtype == torch.bool, "Float32 and boolean."
+        assert tokens.values.shape == (len(samples), tokens.mask.shape[1], encoder.width), (
+            "Shape [B, N, width]."
+        )
+        assert tokens.values.dtype == torch.float32 and tokens.mask.dtype == torch.bool, (
+            "Float32 and boolean."
+        )
         assert tokens.values.isfinite().all(), "Every value is finite, in the padding too."
         assert tokens.mask.any(1).all(), "Every input has a real token."
         assert not torch.equal(alone[0], alone[1]), "Different inputs give different tokens."
@@ -36,5 +42,7 @@ def check_encoder(encoder: Encoder, samples: Sequence[Any], tolerance: float = 1
     if encoder.trainable:
         weights = [parameter for parameter in encoder.parameters() if parameter.requires_grad]
         with torch.backends.cudnn.flags(enabled=False):  # cuDNN has no LSTM gradients in eval mode.
-            gradients = torch.autograd.grad(encoder.encode(samples).values[..., 0].sum(), weights, allow_unused=True)
+            gradients = torch.autograd.grad(
+                encoder.encode(samples).values[..., 0].sum(), weights, allow_unused=True
+            )
         assert any(gradient is not None and gradient.any() for gradient in gradients), "Gradients reach it."

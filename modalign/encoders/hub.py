@@ -9,10 +9,10 @@ from typing import Any
 
 import torch
 
-from modalign.errors import ModalignError
+from modalign.errors import ModalignError, is_out_of_memory
 from modalign.progress import note
 
-FILE_PATTERNS = ["*.json", "*.txt", "*.model", "model*.safetensors", "weights.safetensors"]
+FILE_PATTERNS = ["*.json", "*.txt", "*.model", "model*.safetensors"]
 UNUSED_WEIGHTS = re.compile(r"\bpooler\.|masked_spec_embed")
 
 
@@ -27,9 +27,11 @@ class Checkpoint:
             return
         self.folder = Path(name).resolve()
         self.name = str(self.folder)
-        self.revision = _hash_folder(self.folder)
+        self.revision = hash_folder(self.folder, FILE_PATTERNS)
         if revision not in (None, self.revision):
-            raise ModalignError(f"The files in {self.name} have changed since this model was trained on them.")
+            raise ModalignError(
+                f"The files in {self.name} have changed since this model was trained on them."
+            )
 
     def config(self) -> Any:
         from transformers import AutoConfig
@@ -67,6 +69,8 @@ class Checkpoint:
             with _quiet_transformers():
                 return loader.from_pretrained(self.folder, trust_remote_code=False, **options)
         except (OSError, ValueError, RuntimeError, SafetensorError) as error:
+            if is_out_of_memory(error):
+                raise
             raise ModalignError(
                 f"Cannot load {self.name}: {str(error).splitlines()[0]} "
                 "(modalign reads safetensors weights, and never runs a checkpoint's own code.)"
@@ -113,9 +117,9 @@ def download(name: str, revision: str | None = None) -> Path:
         ) from error
 
 
-def _hash_folder(folder: Path) -> str:
+def hash_folder(folder: Path, patterns: list[str]) -> str:
     digest = hashlib.sha256()
-    for path in sorted({path for pattern in FILE_PATTERNS for path in folder.glob(pattern)}):
+    for path in sorted({path for pattern in patterns for path in folder.glob(pattern)}):
         with path.open("rb") as file:
             digest.update(path.name.encode() + hashlib.file_digest(file, "sha256").digest())
     return digest.hexdigest()

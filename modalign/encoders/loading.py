@@ -71,7 +71,9 @@ def load_encoder(
         from modalign.encoders.pretrained.tuning import PretrainedVision, TunedVision
 
         if not isinstance(encoder, PretrainedVision):
-            raise ModalignError(f"Only a pretrained picture encoder has layers to tune, and {name} is not one.")
+            raise ModalignError(
+                f"Only a pretrained picture encoder has layers to tune, and {name} is not one."
+            )
         encoder = TunedVision(encoder, tune_layers, compute_dtype(precision, device))
     return encoder.to(device).eval()
 

@@ -18,7 +18,12 @@ class LogMel:
         from torchaudio.transforms import MelSpectrogram
 
         self.power = MelSpectrogram(
-            SAMPLE_RATE, WINDOW_SAMPLES, hop_length=HOP_SAMPLES, n_mels=bands, norm="slaney", mel_scale="slaney"
+            SAMPLE_RATE,
+            WINDOW_SAMPLES,
+            hop_length=HOP_SAMPLES,
+            n_mels=bands,
+            norm="slaney",
+            mel_scale="slaney",
         )
 
     def __call__(self, samples: Tensor, frame_multiple: int = 1, min_frames: int = 0) -> Tensor:

@@ -75,7 +75,9 @@ class WaveformAudio(PretrainedEncoder):
     def forward(self, inputs: Tensor, mask: Tensor) -> Tokens:
         """Samples [B, L] -> Tokens [B, N, D]. Clips go one by one: group norm would count the padding."""
         clips = Tokens(inputs.to(self.model.dtype), mask).rows()
-        return Tokens.pad([torch.cat([self._encode(part) for part in clip.split(self.window)]) for clip in clips])
+        return Tokens.pad(
+            [torch.cat([self._encode(part) for part in clip.split(self.window)]) for clip in clips]
+        )
 
     def _encode(self, samples: Tensor) -> Tensor:
         return self.model(samples[None]).last_hidden_state[0].float()

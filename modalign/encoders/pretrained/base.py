@@ -18,6 +18,8 @@ BATCHED_PRODUCTS = "modalign_batched_products"
 class PretrainedEncoder(Encoder):
     """Frozen, its weights are held in the compute precision. Trainable, they are float32."""
 
+    pretrained = True
+
     def __init__(self, checkpoint: Checkpoint, precision: str, device: torch.device, frozen: bool) -> None:
         super().__init__()
         self.checkpoint = checkpoint

@@ -27,14 +27,19 @@ class PretrainedText(PretrainedEncoder, TokenizingEncoder):
         # RoBERTa and MPNet count positions from after the padding id.
         table = getattr(getattr(model, "embeddings", None), "position_embeddings", None)
         reserved = 0 if getattr(table, "padding_idx", None) is None else table.padding_idx + 1  # type: ignore[union-attr]
-        limits = [getattr(model.config, "max_position_embeddings", 512) - reserved, self.tokenizer.model_max_length]
+        limits = [
+            getattr(model.config, "max_position_embeddings", 512) - reserved,
+            self.tokenizer.model_max_length,
+        ]
         sentence_config = self.checkpoint.folder / "sentence_bert_config.json"
         if sentence_config.exists():
             limits.append(json.loads(sentence_config.read_bytes()).get("max_seq_length") or limits[0])
         self.max_length = min(limits)
 
     def tokenize(self, texts: list[str]) -> list[list[int]]:
-        encoded = self.tokenizer(texts, return_attention_mask=False, return_token_type_ids=False, verbose=False)
+        encoded = self.tokenizer(
+            texts, return_attention_mask=False, return_token_type_ids=False, verbose=False
+        )
         return encoded["input_ids"]
 
     def forward(self, inputs: Tensor, mask: Tensor) -> Tokens:
@@ -70,7 +75,9 @@ class SiglipText(PretrainedText):
         fill = (0, self.max_length - inputs.shape[1])
         output = self.model(input_ids=self._padded(F.pad(inputs, fill), F.pad(mask, fill)))
         head = getattr(self.model, "text_model", self.model).head
-        return _behind_embedding(output.pooler_output, head(output.last_hidden_state[:, : mask.shape[1]]), mask)
+        return _behind_embedding(
+            output.pooler_output, head(output.last_hidden_state[:, : mask.shape[1]]), mask
+        )
 
 
 class ClipText(PretrainedText):
@@ -87,4 +94,6 @@ class ClipText(PretrainedText):
     def forward(self, inputs: Tensor, mask: Tensor) -> Tokens:
         """Ids [B, N] -> Tokens [B, 1 + N, D]."""
         output = self.model(input_ids=inputs, attention_mask=mask)
-        return _behind_embedding(output.text_embeds, self.model.text_projection(output.last_hidden_state), mask)
+        return _behind_embedding(
+            output.text_embeds, self.model.text_projection(output.last_hidden_state), mask
+        )

@@ -63,7 +63,9 @@ def _middle_of_strip(picture: Image.Image) -> Image.Image:
     """Resizing a thin strip by its short side would take gigabytes, for ends that are then cropped."""
     width, height = (min(side, MAX_CROPPED_ASPECT * min(picture.size)) for side in picture.size)
     left, top = (picture.width - width) // 2, (picture.height - height) // 2
-    return picture if (width, height) == picture.size else picture.crop((left, top, left + width, top + height))
+    return (
+        picture if (width, height) == picture.size else picture.crop((left, top, left + width, top + height))
+    )
 
 
 class TimmVision(PretrainedVision):

@@ -51,6 +51,7 @@ class LanguageModel(nn.Module):
         self.width: int = model.get_input_embeddings().embedding_dim
         self.embedding_scale = embedding_scale
         self.trainable = trainable
+        self.pretrained = not trainable
         self._settings = settings
         self._context = _smallest_limit(model.config, CONTEXT_FIELDS)
         # A packed mask replaces a model's sliding window, which is harmless only in rows that fit inside it.

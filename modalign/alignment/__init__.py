@@ -1,0 +1,1 @@
+"""The trained part of a model, between its encoders and an embedding or a language model."""

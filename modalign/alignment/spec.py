@@ -1,0 +1,59 @@
+"""What a model's `config.json` says: all that is needed to build it, apart from weights."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from modalign.encoders.loading import EncoderSpec
+
+CLOSED_FORM = ("cca", "zero-shot")
+JOINT_VIEW = "joint"
+
+Start = Literal["cca", "aligned", "random"]
+Rule = Literal["cosine", "corrected", "reranked"]
+
+
+@dataclass(frozen=True)
+class LanguageSpec:
+    """`settings` go to `load_language_model`; the fused tokens take on `embedding_scale`."""
+
+    settings: dict[str, Any]
+    embedding_scale: float
+    prompt: str | None = None
+
+
+@dataclass(frozen=True)
+class Scoring:
+    """Choices made on the validation split."""
+
+    rule: Rule = "cosine"
+    correction_weight: float = 0.0
+    rerank_weight: float = 0.0
+
+
+@dataclass(frozen=True)
+class ModelSpec:
+    """A model captions if it has `language`, and retrieves if it has none."""
+
+    encoders: dict[str, EncoderSpec]
+    fusion: str
+    start: Start
+    embedding_dim: int
+    output_dim: int = 0
+    num_tokens: int | None = None
+    fusion_options: dict[str, Any] = field(default_factory=dict)
+    language: LanguageSpec | None = None
+    reranker: Literal["late-interaction", "matching"] | None = None
+    scoring: Scoring = Scoring()
+
+    @property
+    def media(self) -> tuple[str, ...]:
+        return tuple(modality for modality in self.encoders if modality != "text")
+
+    @property
+    def media_dims(self) -> dict[str, int]:
+        return {modality: self.encoders[modality].width for modality in self.media}
+
+    @property
+    def views(self) -> tuple[str, ...]:
+        """The ways to look at an item: all of its media fused, which comes first, and each alone."""
+        return (JOINT_VIEW, *self.media) if len(self.media) > 1 else self.media

@@ -1,0 +1,51 @@
+"""Weights on disk: safetensors only, written whole, and loaded strictly."""
+
+from pathlib import Path
+
+from safetensors import SafetensorError
+from safetensors.torch import load, save
+from torch import Tensor, nn
+
+from modalign.errors import ModalignError
+from modalign.storage import atomic_path
+
+
+def write_tensors(path: Path, tensors: dict[str, Tensor]) -> None:
+    content = save({name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()})
+    with atomic_path(path) as partial:
+        partial.write_bytes(content)
+
+
+def read_tensors(path: Path) -> dict[str, Tensor]:
+    try:
+        return load(path.read_bytes())
+    except (FileNotFoundError, SafetensorError) as error:
+        raise ModalignError(f"{path} is missing or damaged: {error}") from error
+
+
+def own_state(module: nn.Module) -> dict[str, Tensor]:
+    """The state of `module`, less the frozen weights of pretrained models, which are kept by name."""
+    borrowed = {
+        f"{path}.{name}".lstrip(".")
+        for path, part in module.named_modules()
+        if getattr(part, "pretrained", False)
+        for name, tensor in part.state_dict(keep_vars=True).items()
+        if not tensor.requires_grad
+    }
+    return {name: tensor for name, tensor in module.state_dict().items() if name not in borrowed}
+
+
+def load_own_state(module: nn.Module, state: dict[str, Tensor], source: object) -> None:
+    expected = own_state(module)
+    faults = [
+        *(f"{name} is missing" for name in expected if name not in state),
+        *(f"{name} is not expected" for name in state if name not in expected),
+        *(
+            f"{name} has the shape {list(state[name].shape)}, not {list(tensor.shape)}"
+            for name, tensor in expected.items()
+            if name in state and state[name].shape != tensor.shape
+        ),
+    ]
+    if faults:
+        raise ModalignError(f"The weights in {source} do not fit the config: {'; '.join(faults[:3])}.")
+    module.load_state_dict(state, strict=False)

@@ -1,0 +1,40 @@
+"""The `modalign` command. Results go to standard output, and everything else to standard error."""
+
+import errno
+import sys
+from collections.abc import Sequence
+
+from modalign.cli.parser import build_parser
+from modalign.errors import ModalignError, is_out_of_memory
+
+USER_ERROR = 2
+INTERRUPTED = 130
+RESUME = "Finished work is kept; the same command goes on from there."
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    try:
+        options = vars(build_parser().parse_args(arguments))
+        options.pop("run")(**options)
+    except KeyboardInterrupt:
+        print(f"modalign: interrupted. {RESUME}", file=sys.stderr)
+        return INTERRUPTED
+    except BrokenPipeError:  # The reader, such as `head`, has all that it wants.
+        return 0
+    except Exception as error:
+        if not (message := _advice(error)):
+            raise
+        print(f"modalign: {message}", file=sys.stderr)
+        return USER_ERROR
+    return 0
+
+
+def _advice(error: Exception) -> str | None:
+    """One message for a fault that the user can mend; None for a bug, which keeps its traceback."""
+    if isinstance(error, ModalignError):
+        return str(error)
+    if is_out_of_memory(error):
+        return "out of memory. Close other programs, or try a smaller --batch-size, --preset fast or --device cpu."
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        return f"the disk is full ({error}). Make room; `modalign cache` shows what the cache takes. {RESUME}"
+    return str(error) if isinstance(error, OSError) else None

@@ -1,0 +1,99 @@
+"""The commands and their arguments."""
+
+import argparse
+from collections.abc import Callable
+from typing import NoReturn
+
+from modalign.cli import commands
+from modalign.cli.flags import add_flags
+from modalign.datasets.options import ReadOptions
+from modalign.errors import ModalignError
+from modalign.settings import Settings
+
+HARDWARE = ("precision", "device")
+MODEL_HELP = "A model's folder, or a Hugging Face id."
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise ModalignError(f"{message}. See `{self.prog} --help`.")
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = _Parser(
+        "modalign", description="Align pictures and sounds with text, and compare the ways to do it."
+    )
+    subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+
+    def command(run: Callable[..., None], prints_json: bool = False) -> argparse.ArgumentParser:
+        added = subparsers.add_parser(
+            run.__name__, help=run.__doc__, description=run.__doc__, allow_abbrev=False
+        )
+        added.set_defaults(run=run)
+        if prints_json:
+            added.add_argument("--json", dest="as_json", action="store_true", help="Print JSON.")
+        return added
+
+    for run, omitted in ((commands.compare, ["fusion"]), (commands.train, ["methods", "seeds", "beams"])):
+        training = command(run)
+        training.add_argument("--config", metavar="FILE", help="A YAML file of settings. Flags override it.")
+        add_flags(training, Settings, omit=omitted)
+
+    evaluate = command(commands.evaluate, prints_json=True)
+    evaluate.add_argument("model", metavar="MODEL", help=MODEL_HELP)
+    evaluate.add_argument("--data", required=True, metavar="PATH", help="A caption file or its folder.")
+    evaluate.add_argument("--split", default="test", help="train, val, test (default) or all.")
+    evaluate.add_argument("--beams", type=int, default=1, help="The beam width, for a caption model.")
+    add_flags(evaluate, Settings, only=HARDWARE)
+    add_flags(evaluate, ReadOptions)
+
+    inspect = command(commands.inspect, prints_json=True)
+    inspect.add_argument("path", metavar="PATH", help="A caption file or its folder.")
+    add_flags(inspect, ReadOptions)
+
+    index = command(commands.index)
+    index.add_argument("model", metavar="MODEL", help=MODEL_HELP)
+    index.add_argument("folder", metavar="FOLDER", help="A folder of pictures and sounds, at any depth.")
+    index.add_argument("--out", required=True, metavar="INDEX", help="The index folder to make or update.")
+    index.add_argument("--embeddings", metavar="FILE", help="Also save the embeddings, as .npy or .parquet.")
+    add_flags(index, Settings, only=(*HARDWARE, "skip_bad"))
+
+    search = command(commands.search, prints_json=True)
+    search.add_argument("index", metavar="INDEX", help="A folder that `modalign index` made.")
+    search.add_argument("query", metavar="QUERY", help="A text, or a picture or sound file.")
+    search.add_argument("--top", type=int, default=10, metavar="K", help="How many results. Default: 10.")
+    search.add_argument("--rule", help="cosine, corrected or reranked. Default: the best on validation.")
+    search.add_argument("--modality", help="Find only this kind of file: image or audio.")
+    search.add_argument("--model", help="Where the index's model is now, if it has moved.")
+    search.add_argument("--html", metavar="FILE", help="Also write a page of thumbnails and players.")
+    add_flags(search, Settings, only=HARDWARE)
+
+    caption = command(commands.caption)
+    caption.add_argument("model", metavar="MODEL", help=MODEL_HELP)
+    caption.add_argument("files", metavar="FILE", nargs="+", help="Pictures or sounds.")
+    caption.add_argument("--prompt", help="Text with a placeholder, such as '<image> A photo of'.")
+    caption.add_argument("--beams", type=int, default=1, help="The beam width. Default: 1, which is greedy.")
+    caption.add_argument("--max-new-tokens", type=int, default=32, metavar="N", help="Default: 32.")
+    caption.add_argument("--together", action="store_true", help="Fuse the nth picture with the nth sound.")
+    add_flags(caption, Settings, only=HARDWARE)
+
+    explain = command(commands.explain)
+    explain.add_argument(
+        "models", metavar="MODEL", nargs="*", help="Trained models, or a comparison's folder."
+    )
+    explain.add_argument("--media", metavar="FILE", nargs="+", default=[], help="A picture, a sound or both.")
+    explain.add_argument("--text", help="The sentence to explain, and to match with the media.")
+    explain.add_argument("--other-text", metavar="TEXT", help="A second sentence that shares a word with it.")
+    explain.add_argument("--word", help="The word to follow through both sentences.")
+    explain.add_argument(
+        "--text-encoder", metavar="ENCODER", help="Explain this encoder, not the model's own."
+    )
+    explain.add_argument("--out", default="explain.html", metavar="FILE", help="Default: explain.html.")
+
+    export = command(commands.export)
+    export.add_argument("model", metavar="MODEL", help=MODEL_HELP)
+    export.add_argument("--out", required=True, metavar="DIR", help="The folder to write to.")
+
+    cache = command(commands.cache, prints_json=True)
+    cache.add_argument("--clear", action="store_true", help="Delete all cached features.")
+    return parser

@@ -1,0 +1,1 @@
+"""The fair comparison of strategies, and its report."""

@@ -1,0 +1,29 @@
+"""The trained control: if a strategy cannot beat this, its tokens add nothing."""
+
+from collections.abc import Mapping
+
+import torch
+from torch import nn
+
+from modalign.encoders import Tokens
+from modalign.fusion.base import Fusion, register_fusion
+from modalign.fusion.layout import summarise
+
+
+@register_fusion("pool")
+class Pool(Fusion):
+    """Class token and mean, then a linear map. It gives one token, whatever the budget."""
+
+    def __init__(self, input_dims: Mapping[str, int], output_dim: int, num_tokens: int | None = None) -> None:
+        super().__init__(input_dims, output_dim, 1)
+        self.projections = nn.ModuleDict(
+            {modality: nn.Linear(2 * width, output_dim) for modality, width in input_dims.items()}
+        )
+
+    def forward(self, inputs: Mapping[str, Tokens]) -> Tokens:
+        """{modality: Tokens [B, N, D]} -> Tokens [B, 1, output_dim]."""
+        projected = [
+            self.projections[modality](summarise(modality, tokens)) * tokens.mask.any(1, keepdim=True)
+            for modality, tokens in self.in_order(inputs).items()
+        ]
+        return Tokens.unmasked(torch.stack(projected, 1).sum(1, keepdim=True))

@@ -1,0 +1,170 @@
+"""One definition of every setting, for flags, YAML files and keyword arguments alike."""
+
+from dataclasses import dataclass, field, fields
+from difflib import get_close_matches
+from pathlib import Path
+from typing import Any, Literal
+
+from modalign.datasets.options import ReadOptions
+from modalign.errors import ModalignError
+from modalign.validation import validate
+
+SMALL_STACK = {"width": 128, "layers": 3, "norm_first": True}
+TINY_STACK = {"width": 64, "layers": 2, "norm_first": True, "dropout": 0.0}
+
+PRESETS: dict[str, dict[str, Any]] = {
+    "fast": {},
+    "accurate": {
+        "image_encoder": "facebook/dinov2-base",
+        "text_encoder": "sentence-transformers/all-mpnet-base-v2",
+        "audio_encoder": "openai/whisper-base",
+        "rerank": True,
+    },
+    "best": {
+        "image_encoder": "google/siglip2-base-patch16-224",
+        "text_encoder": "google/siglip2-base-patch16-224",
+        "audio_encoder": "openai/whisper-base",
+    },
+    "tiny": {
+        **dict.fromkeys(("image_encoder", "text_encoder", "audio_encoder", "language_model"), "scratch"),
+        "tokens": (4,),
+        "output_dim": 64,
+        "embedding_dim": 64,
+    },
+}
+
+
+@dataclass(frozen=True)
+class Settings(ReadOptions):
+    """How to train and compare.
+
+    Args:
+        data: A caption file or its folder; or `scenes` or `scenes-joint`, which are generated.
+        out: The folder to write to. The same command on the same folder resumes.
+        preset: `fast` (default): small frozen encoders. `accurate`: larger ones, and re-ranking.
+            `best`: an already aligned pair. `tiny` (default for the scenes): our own, from random weights.
+        objective: `retrieval` or `caption`.
+        fusion: For `train`: converter, perceiver, converter-linear, pool, cca or a registered name.
+        methods: For `compare`: the fusions to compare. By default, both strategies and the controls.
+        seeds: For `compare`: how many seeds to train each method with.
+        seed: The (first) random seed.
+        tokens: How many tokens the fusion gives. `compare` sweeps over a list such as 1,4,16,64.
+        image_encoder: `scratch`, a registered name, a Hugging Face id or a folder.
+        text_encoder: As for the image encoder.
+        audio_encoder: As for the image encoder.
+        encoders: The encoder for each modality of your own, such as {"sensor": "my-encoder"}.
+        encoder_options: Constructor arguments by modality, such as {"image": {"patch_size": 8}}.
+        fusion_options: Constructor arguments by fusion, such as {"perceiver": {"layers": 3}}.
+        tune_layers: Train this many last layers of a pretrained picture encoder.
+        language_model: The frozen model that writes captions: an id, a folder or `scratch`.
+        prompt: Text for the language model, with a placeholder such as <image> for each medium.
+        beams: The beam width for scoring captions; 1 is greedy.
+        init_from: A trained model whose fusion weights to start from; for `compare`, a comparison.
+        start: What a retrieval model equals at step 0: `aligned`, `cca` or `random`. By default, the
+            first of these that the encoders allow.
+        rerank: Also train a token-level head that re-orders the top candidates.
+        output_dim: The width of fused tokens in retrieval. For captions it is the language model's.
+        embedding_dim: The width of embeddings. An aligned pair keeps its own.
+        epochs: Passes over the training items. By default it follows the size of the data.
+        batch_size: Items in a step, each with all of its captions, over all processes.
+        learning_rate: The peak rate. Given several, each method keeps its best on validation.
+        dropout: The share of frozen features' channels that is dropped in training.
+        patience: Stop after this many validations with no gain. The best one is kept in any case.
+        precision: `auto`, `float32` or `bfloat16`.
+        device: `auto`, `cpu`, `cuda`, or another torch device.
+        tensorboard: Also log the metrics for TensorBoard.
+    """
+
+    data: str = "scenes"
+    out: str | None = None
+    preset: Literal["fast", "accurate", "best", "tiny"] = "fast"
+    objective: Literal["retrieval", "caption"] = "retrieval"
+    fusion: str = "perceiver"
+    methods: tuple[str, ...] = ()
+    seeds: int = 3
+    seed: int = 0
+    tokens: tuple[int, ...] = (16,)
+    image_encoder: str = "facebook/dinov2-small"
+    text_encoder: str = "sentence-transformers/all-MiniLM-L6-v2"
+    audio_encoder: str = "openai/whisper-tiny"
+    encoders: dict[str, str] = field(default_factory=dict)
+    encoder_options: dict[str, dict[str, Any]] = field(default_factory=dict)
+    fusion_options: dict[str, dict[str, Any]] = field(default_factory=dict)
+    tune_layers: int = 0
+    language_model: str = "HuggingFaceTB/SmolLM2-135M"
+    prompt: str | None = None
+    beams: int = 1
+    init_from: str | None = None
+    start: Literal["aligned", "cca", "random"] | None = None
+    rerank: bool = False
+    output_dim: int = 576
+    embedding_dim: int = 256
+    epochs: float | None = None
+    batch_size: int | None = None
+    learning_rate: tuple[float, ...] = ()
+    dropout: float | None = None
+    patience: int | None = None
+    precision: Literal["auto", "float32", "bfloat16"] = "auto"
+    device: str = "auto"
+    tensorboard: bool = False
+
+    def __post_init__(self) -> None:
+        positive = ("seeds", "tokens", "beams", "output_dim", "embedding_dim", "epochs", "batch_size")
+        for name in (*positive, "learning_rate", "patience"):
+            value = getattr(self, name)
+            numbers = value if isinstance(value, tuple) else () if value is None else (value,)
+            if not all(0 < number < float("inf") for number in numbers) or (name == "tokens" and not value):
+                raise ValueError(f"{flag(name)} must be above 0")
+        if not 0 <= (self.dropout or 0) < 1 or self.seed < 0 or self.tune_layers < 0:
+            raise ValueError("--dropout must be from 0 to below 1, and --seed and --tune-layers at least 0")
+
+    @property
+    def read_options(self) -> dict[str, Any]:
+        return {option.name: getattr(self, option.name) for option in fields(ReadOptions)}
+
+    def encoder_for(self, modality: str) -> tuple[str, dict[str, Any]]:
+        """The name of the modality's encoder, and its options."""
+        name = self.encoders.get(modality) or getattr(self, f"{modality}_encoder", None)
+        if not name:
+            raise ModalignError(f"Name the encoder for {modality!r}: --encoders '{{{modality}: NAME}}'.")
+        options: dict[str, Any] = {}
+        if name == "scratch":
+            options = dict(TINY_STACK if self.preset == "tiny" else SMALL_STACK)
+            if modality == "image":
+                options |= {"image_size": 32 if self.preset == "tiny" else 64, "patch_size": 8}
+        if modality == "image" and self.tune_layers:
+            options["tune_layers"] = self.tune_layers
+        return name, options | self.encoder_options.get(modality, {})
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def resolve_settings(config: str | Path | None = None, **given: Any) -> Settings:
+    """Keyword arguments and flags override the config file, which overrides the preset."""
+    values = {**(_read_config(Path(config)) if config else {}), **given}
+    known = {setting.name: setting for setting in fields(Settings)}
+    for name, value in values.items():
+        if name not in known:
+            guess = "".join(f" Did you mean {match}?" for match in get_close_matches(name, known, 1))
+            raise ModalignError(f"There is no setting named {name!r}.{guess}")
+        if isinstance(value, Path):
+            values[name] = str(value)
+        elif isinstance(known[name].default, tuple) and not isinstance(value, list | tuple):
+            values[name] = [part.strip() for part in str(value).split(",")]
+    generated = values.get("data", "scenes") in ("scenes", "scenes-joint")
+    preset = values.setdefault("preset", "tiny" if generated else "fast")
+    return validate(Settings, {**PRESETS.get(str(preset), {}), **values}, "Bad setting")
+
+
+def _read_config(path: Path) -> dict[str, Any]:
+    import yaml
+
+    try:
+        content = yaml.safe_load(path.read_bytes()) or {}
+    except (OSError, yaml.YAMLError, RecursionError) as error:
+        raise ModalignError(f"Cannot read the config file {path}: {error}") from error
+    if not isinstance(content, dict):
+        raise ModalignError(f"{path} must hold `name: value` lines, such as `epochs: 5`.")
+    return {str(name).replace("-", "_"): value for name, value in content.items()}

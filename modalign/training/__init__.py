@@ -1,0 +1,1 @@
+"""Objectives, the one training loop, and what a run keeps on disk."""

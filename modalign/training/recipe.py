@@ -1,0 +1,50 @@
+"""How long and how hard to train: defaults that follow the kind of model and the size of the data."""
+
+import math
+from dataclasses import dataclass, replace
+
+from modalign.settings import Settings
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """By default, `epochs` stretches or shrinks so that the steps stay within `step_range`."""
+
+    epochs: float
+    batch_size: int
+    learning_rate: float
+    dropout: float
+    step_range: tuple[int, int]
+    weight_decay: float = 0.1
+    validations: int = 10
+    patience: int | None = None
+
+    def sized_for(self, items: int) -> "Recipe":
+        batches = math.ceil(items / self.batch_size)
+        fewest, most = self.step_range
+        return replace(self, epochs=min(max(self.epochs, fewest / batches), max(most / batches, 1)))
+
+
+RECIPES = {
+    "cca": Recipe(10, 250, 1e-3, 0.3, (100, 2_000)),
+    "random": Recipe(20, 250, 2e-3, 0.3, (200, 4_000)),
+    "aligned": Recipe(6, 250, 2e-4, 0.3, (60, 2_000)),
+    "scratch": Recipe(30, 64, 2e-3, 0.0, (200, 20_000)),
+    "tiny": Recipe(6, 64, 3e-3, 0.0, (96, 20_000), validations=6),
+    "rerank": Recipe(8, 250, 2e-3, 0.2, (60, 2_000), validations=2),
+    "caption": Recipe(2, 8, 1e-3, 0.1, (150, 20_000), validations=4),
+    "scratch-caption": Recipe(10, 32, 3e-3, 0.0, (200, 20_000), validations=5),
+}
+
+
+def plan(kind: str, items: int, settings: Settings, learning_rate: float | None = None) -> Recipe:
+    """The recipe for a `kind` of training, with whatever the user set."""
+    default = RECIPES[kind]
+    recipe = replace(default, batch_size=settings.batch_size or default.batch_size).sized_for(items)
+    return replace(
+        recipe,
+        epochs=settings.epochs or recipe.epochs,
+        learning_rate=learning_rate or recipe.learning_rate,
+        dropout=recipe.dropout if settings.dropout is None else settings.dropout,
+        patience=settings.patience,
+    )

@@ -1,0 +1,69 @@
+"""The folder of a run: it belongs to one set of settings and data, and to one command at a time."""
+
+import hashlib
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import yaml
+from filelock import FileLock, Timeout
+
+from modalign import distributed
+from modalign.errors import ModalignError
+from modalign.settings import Settings
+from modalign.storage import PARTIAL_SUFFIX, read_versioned, write_text, write_versioned
+
+RUN_FILE = "run.json"
+LOCK_FILE = ".modalign.lock"
+# The data's fingerprint stands for where it lies and how it is read.
+LEAVE_RESULT_ALONE = {"out", "device", "tensorboard", "data", "media_root", "encoding"}
+
+
+def identify(command: str, settings: Settings, fingerprint: str, revisions: dict[str, Any]) -> dict[str, Any]:
+    chosen = {name: value for name, value in asdict(settings).items() if name not in LEAVE_RESULT_ALONE}
+    identity = {"command": command, "data": fingerprint, "encoder_revisions": revisions, **chosen}
+    return json.loads(json.dumps(identity))
+
+
+def default_folder(name: str, identity: dict[str, Any]) -> Path:
+    """`runs/<name>` unless something else lies there; then a name that only this run would choose."""
+    folder = Path("runs") / name
+    if _conflict(folder, identity):
+        return folder.with_name(f"{name}-{hashlib.sha256(json.dumps(identity).encode()).hexdigest()[:8]}")
+    return folder
+
+
+@contextmanager
+def claim(folder: Path, identity: dict[str, Any], settings: Settings) -> Iterator[None]:
+    """Take `folder` for this run, or refuse with nothing changed."""
+    if conflict := distributed.from_first_process(_conflict(folder, identity)):
+        raise ModalignError(f"{folder} {conflict}. Nothing was changed; choose another --out.")
+    if distributed.rank():
+        yield
+        return
+    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        lock = FileLock(folder / LOCK_FILE).acquire(timeout=0)
+    except Timeout:
+        raise ModalignError(f"Another modalign command is writing to {folder}.") from None
+    with lock:
+        write_versioned(folder / RUN_FILE, "run", identity)
+        resolved = json.loads(json.dumps({**asdict(settings), "out": None}))
+        write_text(folder / "config.yaml", yaml.safe_dump(resolved, sort_keys=False, allow_unicode=True))
+        yield
+
+
+def _conflict(folder: Path, identity: dict[str, Any]) -> str | None:
+    if (folder / RUN_FILE).exists():
+        stored = read_versioned(folder / RUN_FILE, "run")
+        changed = [name for name, value in stored.items() if identity.get(name) != value]
+        return f"holds another run, which differs in: {', '.join(changed)}" if changed else None
+    if folder.is_file():
+        return "is a file"
+    leftovers = {LOCK_FILE, RUN_FILE + PARTIAL_SUFFIX}
+    if folder.exists() and any(entry.name not in leftovers for entry in folder.iterdir()):
+        return "already holds other files"
+    return None

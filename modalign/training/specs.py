@@ -1,0 +1,83 @@
+"""From settings to the description of one model."""
+
+import inspect
+from collections.abc import Mapping
+from dataclasses import replace
+
+import torch
+
+from modalign.alignment.network import build_fusion
+from modalign.alignment.rerankers import RERANKER_OF_FUSION
+from modalign.alignment.spec import CLOSED_FORM, LanguageSpec, ModelSpec, Start
+from modalign.encoders import Encoder
+from modalign.encoders.loading import EncoderSpec
+from modalign.errors import ModalignError
+from modalign.fusion.base import FUSIONS
+from modalign.fusion.language import LanguageModel
+from modalign.settings import Settings
+
+TINY_PERCEIVER = {"width": 48, "layers": 1, "heads": 2}
+
+
+def choose_start(
+    settings: Settings, encoders: Mapping[str, Encoder], specs: Mapping[str, EncoderSpec]
+) -> Start:
+    sources = {spec.revision for spec in specs.values()}
+    aligned = all(spec.aligned for spec in specs.values()) and len(sources) == 1
+    if settings.start == "aligned" and not aligned:
+        raise ModalignError("--start aligned needs the two towers of one aligned model, such as SigLIP.")
+    untrained = any(encoders[name].trainable and spec.revision is None for name, spec in specs.items())
+    return settings.start or ("aligned" if aligned else "random" if untrained else "cca")
+
+
+def model_spec(
+    settings: Settings,
+    encoders: dict[str, EncoderSpec],
+    start: Start,
+    language_model: LanguageModel | None,
+    fusion: str,
+    tokens: int,
+) -> ModelSpec:
+    if fusion in CLOSED_FORM and language_model:
+        raise ModalignError(f"{fusion} gives no tokens, so it cannot be trained for captions.")
+    if fusion == "zero-shot" and start != "aligned":
+        raise ModalignError("zero-shot needs the two towers of one aligned model, such as SigLIP.")
+    start = "cca" if fusion == "cca" else start
+    embedding_dim = encoders["text"].width if start == "aligned" else settings.embedding_dim
+    spec = ModelSpec(encoders, fusion, start, embedding_dim)
+    if fusion in CLOSED_FORM:
+        return spec
+    spec = replace(spec, output_dim=settings.output_dim, num_tokens=tokens)
+    if language_model:
+        language = LanguageSpec(language_model.settings(), language_model.embedding_scale, settings.prompt)
+        spec = replace(spec, language=language, output_dim=language_model.width)
+    elif settings.rerank:
+        spec = replace(spec, reranker=RERANKER_OF_FUSION.get(fusion))
+    spec = _with_options(spec, settings, fusion)
+    if fusion == "converter" and "hidden_dim" not in settings.fusion_options.get(fusion, {}):
+        hidden_dim = _matching_hidden_dim(spec, _with_options(spec, settings, "perceiver"))
+        spec = replace(spec, fusion_options={**spec.fusion_options, "hidden_dim": hidden_dim})
+    return spec
+
+
+def _with_options(spec: ModelSpec, settings: Settings, fusion: str) -> ModelSpec:
+    """Defaults are written out, so that a saved model does not depend on those of a later release."""
+    own_parameters = list(inspect.signature(FUSIONS[fusion]).parameters.values())[3:]
+    defaults = {p.name: p.default for p in own_parameters if isinstance(p.default, int | float | str)}
+    tiny = TINY_PERCEIVER if (settings.preset, fusion) == ("tiny", "perceiver") else {}
+    return replace(
+        spec, fusion=fusion, fusion_options=defaults | tiny | settings.fusion_options.get(fusion, {})
+    )
+
+
+def _matching_hidden_dim(converter: ModelSpec, perceiver: ModelSpec) -> int:
+    """The width of the converter's MLP at which it has as many parameters as the perceiver."""
+    with torch.random.fork_rng(devices=[]):
+        target = build_fusion(perceiver).count_parameters()
+        one, two = (
+            build_fusion(replace(converter, fusion_options={"hidden_dim": width})).count_parameters()
+            for width in (1, 2)
+        )
+    exact = 1 + (target - one) / (two - one)
+    multiple = 32 if exact > 320 else 1  # Kernels like round sizes, and this stays within 5%.
+    return max(round(exact / multiple) * multiple, 1)

@@ -1,0 +1,152 @@
+"""Training one model into one folder."""
+
+import json
+import time
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from modalign import distributed, model_folder
+from modalign.alignment.rerankers import build_reranker
+from modalign.alignment.spec import ModelSpec
+from modalign.alignment.weights import load_own_state, own_state
+from modalign.errors import ModalignError
+from modalign.model import Model
+from modalign.storage import write_text
+from modalign.training.calibration import calibrate_correction, calibrate_reranking
+from modalign.training.captioning import Captioning
+from modalign.training.cca import fit_cca
+from modalign.training.contrastive import Contrastive
+from modalign.training.loop import fit, seed_torch
+from modalign.training.matching import Matching
+from modalign.training.metrics_log import MetricsLog
+from modalign.training.recipe import plan
+from modalign.training.standardising import fit_summary_norms, fit_token_norms
+from modalign.training.workbench import Workbench
+
+RECORD_FILE = "training.json"
+
+
+@dataclass(frozen=True)
+class Trial:
+    """A finished model, and how its training went. `validation` is the score of the weights kept."""
+
+    model: Model
+    record: dict[str, Any]
+
+    @property
+    def merit(self) -> float:
+        """Higher is better, for either objective."""
+        return self.record["validation"] * (-1 if self.model.spec.language else 1)
+
+
+def run_trial(
+    bench: Workbench, spec: ModelSpec, seed: int, folder: Path, rate: float | None, init_from: str | None
+) -> Trial:
+    """Train, resume or, if `folder` holds the finished model, just open it."""
+    if not distributed.from_first_process((folder / model_folder.CONFIG_FILE).exists()):
+        model, record = _train(bench, spec, seed, folder, rate, init_from)
+        if distributed.rank() == 0:
+            write_text(folder / RECORD_FILE, json.dumps(record, indent=2) + "\n")
+            model_folder.save(model, folder)
+        distributed.barrier()
+    for checkpoint in folder.glob("checkpoint-*"):
+        checkpoint.unlink(missing_ok=True)
+    model = model_folder.load(folder, precision=bench.settings.precision, device=str(bench.device))
+    model.towers.update(bench.frozen_towers)
+    return Trial(model, json.loads((folder / RECORD_FILE).read_bytes()))
+
+
+def _train(
+    bench: Workbench, spec: ModelSpec, seed: int, folder: Path, rate: float | None, init_from: str | None
+) -> tuple[Model, dict[str, Any]]:
+    recipe = bench.recipe(rate)
+    model = bench.new_model(spec, seed, recipe.dropout)
+    donor = _donor(init_from, spec) if init_from else None
+    train, validation = bench.corpus("train"), bench.corpus("val")
+    label = f"Training {spec.fusion}, seed {seed}"
+
+    started = time.monotonic()
+    _set_start(bench, model)
+    if donor:
+        _inherit(model, donor)
+    record: dict[str, Any] = {"seed": seed, "seconds": time.monotonic() - started, "curve": []}
+    if fusion := model.alignment.fusion:
+        corpora = train.condensed(model, fusion), validation.condensed(model, fusion)
+        objective = (Captioning if spec.language else Contrastive)(model, *corpora)
+        log = MetricsLog(folder / "metrics.jsonl", bench.settings.tensorboard)
+        set_up = time.monotonic() - started
+        history = fit(objective, recipe, seed, folder, label, log)
+        best = history.curve[history.best]
+        record |= {"seconds": set_up + history.seconds, "curve": history.curve, "steps": history.step}
+        record |= {"best_epoch": best["epoch"], "validation": best["validation"], "recipe": vars(recipe)}
+        train = corpora[0]
+    if spec.language is None:
+        calibrate_correction(model, train, validation)
+    if spec.reranker:
+        record["rerank_seconds"] = _train_reranker(bench, model, seed, folder, f"{label}, re-ranker")
+    return model, record
+
+
+def _set_start(bench: Workbench, model: Model) -> None:
+    train = bench.corpus("train")
+    if model.alignment.fusion:
+        fit_token_norms(model.alignment.token_norms, model, train)
+    if model.spec.language:
+        return
+    fit_summary_norms(model, train)
+    if model.spec.start != "cca":
+        return
+    shortcuts = model.retrieval.shortcuts
+    if bench.solved_cca:
+        shortcuts.load_state_dict(bench.solved_cca)
+        return
+    fit_cca(model, train, bench.corpus("val"))
+    if len(bench.frozen_towers) == len(bench.encoders):  # Then it is the same for every method and seed.
+        bench.solved_cca = {name: tensor.clone() for name, tensor in shortcuts.state_dict().items()}
+
+
+def _donor(init_from: str, spec: ModelSpec) -> Model:
+    """The model to start from, which must have the same fusion over the same encoders."""
+    within = Path(init_from) / spec.fusion
+    donor = model_folder.load(within if within.is_dir() else init_from, device="cpu")
+
+    def outline(of: ModelSpec) -> dict[str, Any]:
+        encoders = {modality: of.encoders[modality].name for modality in of.media}
+        return {"fusion": of.fusion, "tokens": of.num_tokens, "output_dim": of.output_dim, **encoders}
+
+    if outline(donor.spec) != outline(spec):
+        raise ModalignError(
+            f"Cannot start from {init_from}: it has {outline(donor.spec)}, not {outline(spec)}."
+        )
+    return donor
+
+
+def _inherit(model: Model, donor: Model) -> None:
+    parts = [
+        (model.alignment.fusion, donor.alignment.fusion),
+        (model.alignment.token_norms, donor.alignment.token_norms),
+    ]
+    parts += [
+        (model.encoder(name), donor.encoder(name))
+        for name in model.spec.media
+        if model.encoder(name).trainable
+    ]
+    for heir, source in parts:
+        if heir is not None and source is not None:
+            load_own_state(heir, own_state(source), donor.folder)
+
+
+def _train_reranker(bench: Workbench, model: Model, seed: int, folder: Path, label: str) -> float:
+    train, validation = bench.corpus("train"), bench.corpus("val")
+    recipe = plan("rerank", len(train), replace(bench.settings, dropout=None))
+    seed_torch(model.device, seed, 3)
+    model.reranker = build_reranker(model.spec, recipe.dropout)
+    assert model.reranker is not None
+    fit_token_norms(model.reranker.to(model.device).norms, model, train)
+    objective = Matching(model, train, validation)
+    objective.train_corpus = train.condensed(model, model.reranker.media)
+    log = MetricsLog(folder / "metrics-rerank.jsonl", bench.settings.tensorboard)
+    history = fit(objective, recipe, seed, folder, label, log)
+    calibrate_reranking(model, validation)
+    return history.seconds

@@ -1,0 +1,20 @@
+"""Choosing a learning rate on the validation split."""
+
+from pathlib import Path
+
+from modalign.alignment.spec import CLOSED_FORM, ModelSpec
+from modalign.training.trial import run_trial
+from modalign.training.workbench import Workbench
+
+
+def choose_rate(bench: Workbench, spec: ModelSpec, folder: Path) -> float | None:
+    """Try each given rate on the first seed, under `folder`. None stands for the recipe's own."""
+    settings = bench.settings
+    if len(settings.learning_rate) < 2 or spec.fusion in CLOSED_FORM:
+        return next(iter(settings.learning_rate), None)
+
+    def merit(rate: float) -> float:
+        place = folder / f"{spec.fusion}-tokens{spec.num_tokens}-rate{rate:g}"
+        return run_trial(bench, spec, settings.seed, place, rate, settings.init_from).merit
+
+    return max(settings.learning_rate, key=merit)
