@@ -1,0 +1,152 @@
+"""Tiny random transformers checkpoints, saved with their tokenizer or processor. Nothing is downloaded."""
+
+import atexit
+import functools
+import json
+import shutil
+import string
+import tempfile
+from pathlib import Path
+
+import torch
+import transformers
+from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, processors
+
+SPECIAL_TOKENS = ["<s>", "<pad>", "<unk>", "</s>"]
+WORDS = "the of and on in above below left right red green blue yellow circle square triangle dog cat"
+LETTERS = string.ascii_lowercase + string.digits + string.punctuation
+VOCABULARY = [*SPECIAL_TOKENS, *WORDS.split(), *LETTERS, *(f"##{letter}" for letter in LETTERS)]
+
+LAYERS = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 2}
+# Weights as small as the default would leave attention uniform, and a wrong mask unseen.
+SPREAD = {"initializer_range": 0.15}
+TEXT = {**LAYERS, "vocab_size": len(VOCABULARY), "bos_token_id": 0, "pad_token_id": 1, "eos_token_id": 3}
+VISION = {**LAYERS, "image_size": 32, "patch_size": 8}
+SQUARE = {"height": 32, "width": 32}
+CROPPED = {"size": {"shortest_edge": 36}, "crop_size": SQUARE}
+
+
+@functools.cache
+def tiny_checkpoint(kind: str) -> Path:
+    """The folder of a checkpoint, by its key in BUILDERS. Tests share it: copy it before changing it."""
+    folder = Path(tempfile.mkdtemp(prefix=f"tiny-{kind}-"))
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(0)
+        for part in BUILDERS[kind]():
+            part.save_pretrained(folder)
+    if kind == "sentence-transformers":
+        (folder / "sentence_bert_config.json").write_text(json.dumps({"max_seq_length": 48}))
+    return folder
+
+
+def _tokenizer(template="<s> $A </s>"):
+    subwords = Tokenizer(
+        models.WordPiece({token: place for place, token in enumerate(VOCABULARY)}, unk_token="<unk>")
+    )
+    subwords.normalizer = normalizers.Lowercase()
+    subwords.pre_tokenizer = pre_tokenizers.Whitespace()
+    subwords.post_processor = processors.TemplateProcessing(
+        single=template, special_tokens=[(token, VOCABULARY.index(token)) for token in ("<s>", "</s>")]
+    )
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=subwords, bos_token="<s>", pad_token="<pad>", unk_token="<unk>", eos_token="</s>"
+    )
+
+
+def _bert():
+    config = transformers.BertConfig(**TEXT, **SPREAD, max_position_embeddings=64)
+    return transformers.BertForMaskedLM(config), _tokenizer()
+
+
+def _sentence_transformers():
+    config = transformers.MPNetConfig(**TEXT, **SPREAD, max_position_embeddings=66)
+    return transformers.MPNetModel(config), _tokenizer()
+
+
+def _roberta():
+    config = transformers.RobertaConfig(**TEXT, **SPREAD, max_position_embeddings=66)
+    return transformers.RobertaModel(config), _tokenizer()
+
+
+def _vit():
+    config = transformers.ViTConfig(**VISION, **SPREAD)
+    return transformers.ViTForImageClassification(config), transformers.ViTImageProcessor(size=SQUARE)
+
+
+def _dinov2():
+    # As in the real one, the position table is for a larger picture than the processor gives.
+    config = transformers.Dinov2Config(**{**VISION, "image_size": 56}, **SPREAD, mlp_ratio=2)
+    return transformers.Dinov2Model(config), transformers.BitImageProcessor(**CROPPED)
+
+
+def _siglip():
+    config = transformers.SiglipConfig(
+        text_config={**TEXT, "max_position_embeddings": 64}, vision_config=VISION
+    )
+    processor = transformers.SiglipImageProcessor(size=SQUARE)
+    return transformers.SiglipModel(config), processor, _tokenizer("$A </s>")
+
+
+def _clip():
+    config = transformers.CLIPConfig(
+        text_config={**TEXT, "max_position_embeddings": 64}, vision_config=VISION, projection_dim=24
+    )
+    return transformers.CLIPModel(config), transformers.CLIPImageProcessor(**CROPPED), _tokenizer()
+
+
+def _timm(architecture, **model_args):
+    preprocessing = {"input_size": [3, 64, 64], "crop_pct": 0.9, "crop_mode": "center"}
+    config = transformers.TimmWrapperConfig(
+        architecture=architecture, model_args=model_args, pretrained_cfg=preprocessing
+    )
+    return (transformers.TimmWrapperForImageClassification(config),)
+
+
+def _whisper():
+    sizes = {"layers": 2, "attention_heads": 2, "ffn_dim": 48}
+    config = transformers.WhisperConfig(
+        **{f"{side}_{name}": size for side in ("encoder", "decoder") for name, size in sizes.items()},
+        **{name: TEXT[name] for name in ("vocab_size", "bos_token_id", "pad_token_id", "eos_token_id")},
+        d_model=32,
+        decoder_start_token_id=0,
+        max_source_positions=100,  # A window of 2 s.
+        init_std=0.15,
+    )
+    extractor = transformers.WhisperFeatureExtractor(chunk_length=2)
+    return transformers.WhisperForConditionalGeneration(config), extractor
+
+
+def _wav2vec2():
+    config = transformers.Wav2Vec2Config(
+        **LAYERS, **SPREAD, conv_dim=[8] * 7, num_conv_pos_embeddings=16, num_conv_pos_embedding_groups=2
+    )
+    return transformers.Wav2Vec2ForCTC(config), transformers.Wav2Vec2FeatureExtractor()
+
+
+def _ast():
+    window = {"max_length": 100, "num_mel_bins": 36}  # A window of 1 s.
+    model = transformers.ASTForAudioClassification(transformers.ASTConfig(**LAYERS, **SPREAD, **window))
+    return model, transformers.ASTFeatureExtractor(**window)
+
+
+def _llama():
+    config = transformers.LlamaConfig(**TEXT, **SPREAD, max_position_embeddings=256)
+    return transformers.LlamaForCausalLM(config), _tokenizer("<s> $A")
+
+
+BUILDERS = {
+    "bert": _bert,
+    "sentence-transformers": _sentence_transformers,
+    "roberta": _roberta,
+    "vit": _vit,
+    "dinov2": _dinov2,
+    "siglip": _siglip,
+    "clip": _clip,
+    "timm": lambda: _timm("test_resnet"),
+    "timm-vit": lambda: _timm("test_vit", img_size=64, depth=2),
+    "whisper": _whisper,
+    "wav2vec2": _wav2vec2,
+    "ast": _ast,
+    "llama": _llama,
+}
