@@ -25,7 +25,6 @@ class Matching(Objective):
     def __init__(self, model: Model, train: Corpus, validation: Corpus) -> None:
         assert model.reranker is not None
         super().__init__(model, train, validation, {"reranker": model.reranker})
-        self.reranker = model.reranker
         self.view = model.spec.views[0]
         media, texts, _ = embed_view(model, train, self.view)
         self.item_vectors, self.text_vectors = media.vectors, texts.vectors
@@ -38,7 +37,7 @@ class Matching(Objective):
         words = Tokens.pad(word_tokens(model, corpus, texts))
         rows, columns = pairs.nonzero().T
         paired_words = Tokens(words.values.index_select(0, columns), words.mask[columns])
-        scores = LOGIT_SCALE * self.reranker(media.index_select(0, rows), paired_words).float()
+        scores = LOGIT_SCALE * self.parts["reranker"](media.index_select(0, rows), paired_words).float()
         logits = scores.new_full(pairs.shape, EXCLUDED).index_put((rows, columns), scores)
         # The head is small, so every process takes the whole batch and an equal share of the gradient.
         loss = contrastive_loss(logits, links)
