@@ -1,5 +1,6 @@
 """A transformer over spectrogram patches, trained from random weights."""
 
+from pathlib import Path
 from typing import Any
 
 from torch import Tensor, nn
@@ -32,14 +33,17 @@ class AudioEncoder(Encoder):
         self.width = width
         self.patch_frames = patch_frames
         self.window = window
-        self.log_mel = LogMel(bands)
+        self.log_mel = LogMel(bands, frame_multiple=patch_frames)
         self.patches = nn.Sequential(nn.Linear(bands * patch_frames, width), nn.LayerNorm(width))
         self.positions = Positions(positions, sinusoidal(window, width))
         self.stack = EncoderStack(width, **stack)
 
     def prepare(self, raw: Any) -> Tensor:
-        frames = self.log_mel(load_audio(raw, SAMPLE_RATE), frame_multiple=self.patch_frames)
+        frames = self.log_mel(load_audio(raw, SAMPLE_RATE))
         return frames.reshape(len(frames) // self.patch_frames, -1)
+
+    def save_preprocessing(self, folder: Path) -> dict[str, Any]:
+        return {**self.log_mel.save(folder), "frames_per_row": self.patch_frames}
 
     def forward(self, inputs: Tensor, mask: Tensor) -> Tokens:
         """Patches [B, N, frames * bands] -> Tokens [B, N, D]."""

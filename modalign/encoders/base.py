@@ -3,12 +3,14 @@
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from itertools import chain
+from pathlib import Path
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
 from modalign.encoders.batching import as_list, length_buckets
+from modalign.encoders.examples import example_inputs
 from modalign.encoders.tokens import Tokens
 from modalign.registry import Registry
 
@@ -47,6 +49,14 @@ class Encoder(nn.Module):
     def cache_identity(self) -> dict[str, Any] | None:
         """All that decides the output of `precompute`. None keeps features for one run only."""
         return None
+
+    def examples(self) -> list[Any]:
+        """For export: three raw inputs, of unlike lengths if lengths vary."""
+        return example_inputs(self.modality)
+
+    def save_preprocessing(self, folder: Path) -> dict[str, Any]:
+        """For export: the settings with which to redo `prepare` elsewhere. Files go in `folder`."""
+        return {}
 
     @property
     def trainable(self) -> bool:

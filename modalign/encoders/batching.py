@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from modalign.encoders.tokens import Tokens
@@ -51,7 +52,21 @@ def length_buckets(prepared: Sequence[Tensor], max_elements: int) -> Iterator[li
 
 def in_windows(run: Callable[[Tensor, Tensor], Tokens], inputs: Tensor, mask: Tensor, window: int) -> Tokens:
     """Run on fixed windows over the whole length, and lay the results end to end."""
-    if torch.compiler.is_exporting():  # An exported graph takes one window.
-        return run(inputs, mask)
+    if torch.compiler.is_exporting():
+        return _windows_as_batch(run, inputs, mask, window)
     windows = zip(inputs.split(window, 1), mask.split(window, 1), strict=True)
     return Tokens.join([run(part, part_mask) for part, part_mask in windows])
+
+
+def _windows_as_batch(
+    run: Callable[[Tensor, Tensor], Tokens], inputs: Tensor, mask: Tensor, window: int
+) -> Tokens:
+    """The same real tokens with no loop, whose count an exported graph would fix."""
+    items, length = mask.shape
+    count, size = (length + window - 1) // window, torch.sym_min(length, window)
+    places = torch.arange(count)[:, None] * window + torch.arange(size)
+    # Places past the end all read one appended, masked element.
+    places = places.clamp(max=length)
+    inputs = F.pad(inputs, (0, 0) * (inputs.dim() - 2) + (0, 1))
+    tokens = run(inputs[:, places].flatten(0, 1), F.pad(mask, (0, 1))[:, places].flatten(0, 1))
+    return Tokens(*(part.unflatten(0, (items, count)).flatten(1, 2) for part in tokens))

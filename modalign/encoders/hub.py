@@ -3,7 +3,7 @@
 import hashlib
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +20,8 @@ class Checkpoint:
     """`revision` is a Hub commit or, for a folder, a hash of its files."""
 
     def __init__(self, name: str | Path, revision: str | None = None) -> None:
-        if not Path(name).is_dir():
+        self.from_hub = not Path(name).is_dir()
+        if self.from_hub:
             self.name = str(name)
             self.folder = download(self.name, revision)
             self.revision = self.folder.name
@@ -45,6 +46,8 @@ class Checkpoint:
 
         tokenizer = self.load(AutoTokenizer)
         if len(tokenizer) <= len(set(tokenizer.all_special_ids)):  # What transformers makes of no files.
+            if self._fetch_the_rest():
+                return self.tokenizer()
             raise ModalignError(f"{self.name} has no tokenizer files.")
         return tokenizer
 
@@ -63,58 +66,81 @@ class Checkpoint:
 
     def load(self, loader: Any, **options: Any) -> Any:
         """Call `loader.from_pretrained` on the local files."""
-        from safetensors import SafetensorError
-
         try:
             with _quiet_transformers():
                 return loader.from_pretrained(self.folder, trust_remote_code=False, **options)
-        except (OSError, ValueError, RuntimeError, SafetensorError) as error:
+        except Exception as error:  # transformers raises many types on damaged files.
             if is_out_of_memory(error):
                 raise
+            if self._fetch_the_rest():
+                return self.load(loader, **options)
             raise ModalignError(
-                f"Cannot load {self.name}: {str(error).splitlines()[0]} "
+                f"Cannot load {self.name}: {_first_line(error)} "
                 "(modalign reads safetensors weights, and never runs a checkpoint's own code.)"
             ) from error
 
+    def _fetch_the_rest(self) -> bool:
+        """Whether new files came. Another program may have downloaded only those that it needed."""
+        before = set(self.folder.iterdir())
+        return self.from_hub and set(_fetch(self.name, self.revision).iterdir()) != before
+
 
 def download(name: str, revision: str | None = None) -> Path:
-    """The local copy of a Hub repository. The network is used only when there is none yet."""
-    from huggingface_hub import errors, snapshot_download
+    """The local copy of a Hub repository. The network is used only when there is no whole one yet."""
+    from huggingface_hub import errors
 
-    def snapshot(local_files_only: bool) -> Path:
-        return Path(
-            snapshot_download(
-                name,
-                revision=revision,
-                allow_patterns=FILE_PATTERNS,
-                ignore_patterns=["*/*"],
-                local_files_only=local_files_only,
-            )
-        )
+    with suppress(errors.LocalEntryNotFoundError, errors.HFValidationError):
+        folder = _snapshot(name, revision, local_files_only=True)
+        if any(folder.glob("*.safetensors")):
+            return folder
+    return _fetch(name, revision)
+
+
+def _fetch(name: str, revision: str | None) -> Path:
+    """Download the files that the local copy lacks."""
+    from huggingface_hub import errors
+    from huggingface_hub.utils import validate_repo_id
 
     try:
-        try:
-            folder = snapshot(local_files_only=True)
-            if any(folder.glob("*.safetensors")):
-                return folder
-        except errors.LocalEntryNotFoundError:
-            pass
+        validate_repo_id(name)
         note(f"Downloading {name}.")
-        return snapshot(local_files_only=False)
+        return _snapshot(name, revision, local_files_only=False)
     except errors.GatedRepoError as error:
         raise ModalignError(
             f"{name} is gated. Accept its terms at https://huggingface.co/{name}, then run: hf auth login"
         ) from error
-    except (errors.HFValidationError, errors.RepositoryNotFoundError, errors.RevisionNotFoundError) as error:
+    except errors.RevisionNotFoundError as error:
+        raise ModalignError(f"{name} has no revision {revision} on the Hugging Face Hub.") from error
+    except (errors.HFValidationError, errors.RepositoryNotFoundError) as error:
         raise ModalignError(
             f"{name!r} is neither a folder nor a model on the Hugging Face Hub. "
             "Check the spelling or, if it is private, run: hf auth login"
         ) from error
-    except (errors.LocalEntryNotFoundError, errors.HfHubHTTPError, errors.OfflineModeIsEnabled) as error:
+    except Exception as error:  # The HTTP client, the Xet client and the disk each raise their own types.
+        cause = error.__cause__ if isinstance(error, errors.LocalEntryNotFoundError) else None
         raise ModalignError(
             f"{name!r} is not a folder, is not downloaded yet, and could not be fetched from the Hugging "
-            "Face Hub. Check the spelling and the network, or give a folder that holds the model."
+            f"Face Hub ({_first_line(cause or error)}). Check the spelling and the network and try again, "
+            "or give a folder that holds the model."
         ) from error
+
+
+def _snapshot(name: str, revision: str | None, local_files_only: bool) -> Path:
+    from huggingface_hub import snapshot_download
+
+    return Path(
+        snapshot_download(
+            name,
+            revision=revision,
+            allow_patterns=FILE_PATTERNS,
+            ignore_patterns=["*/*"],
+            local_files_only=local_files_only,
+        )
+    )
+
+
+def _first_line(error: BaseException) -> str:
+    return str(error).strip().partition("\n")[0] or type(error).__name__
 
 
 def hash_folder(folder: Path, patterns: list[str]) -> str:

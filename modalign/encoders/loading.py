@@ -97,6 +97,7 @@ def _wrapper_for(checkpoint: Checkpoint, modality: str | None) -> Any:
         "clip_text_model": text.ClipText,
         "clip_vision_model": vision.ClipVision,
         "timm_wrapper": vision.TimmVision,
+        "vit_mae": vision.MaskedAutoencoderVision,
         "whisper": audio.WhisperAudio,
         "audio-spectrogram-transformer": audio.SpectrogramTransformerAudio,
     }

@@ -1,6 +1,7 @@
 """Text encoders trained from random weights, and the tokenising that all text encoders share."""
 
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any, Self
 
 import torch
@@ -21,6 +22,7 @@ class TokenizingEncoder(Encoder):
 
     modality = "text"
     max_length: int
+    has_end_token = True
     batch_elements = 1024
     chunk_size = 1024
 
@@ -39,9 +41,12 @@ class TokenizingEncoder(Encoder):
         for start in range(0, len(raws), size):
             rows = self.tokenize(list(raws[start : start + size]))
             cuts += sum(len(ids) > self.max_length for ids in rows)
-            yield [torch.tensor(ids[:-1][: self.max_length - 1] + ids[-1:]) for ids in rows]
+            yield [torch.tensor(self._cut(ids)) for ids in rows]
         if cuts:
             note(f"{cuts:,} of {len(raws):,} texts were cut to the encoder's {self.max_length} tokens.")
+
+    def _cut(self, ids: list[int]) -> list[int]:
+        return ids[:-1][: self.max_length - 1] + ids[-1:] if self.has_end_token else ids[: self.max_length]
 
 
 class SubwordEncoder(TokenizingEncoder):
@@ -61,6 +66,10 @@ class SubwordEncoder(TokenizingEncoder):
 
     def settings(self) -> dict[str, Any]:
         return {"tokenizer": self.tokenizer.to_str()}
+
+    def save_preprocessing(self, folder: Path) -> dict[str, Any]:
+        self.tokenizer.save(str(folder / "tokenizer.json"))
+        return {"kind": "tokenizer", "max_length": self.max_length, "encode_special_tokens": True}
 
     def tokenize(self, texts: list[str]) -> list[list[int]]:
         return [encoding.ids for encoding in self.tokenizer.encode_batch_fast(texts)]

@@ -1,5 +1,6 @@
 """A transformer over picture patches, trained from random weights."""
 
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -43,6 +44,9 @@ class VisionEncoder(Encoder):
     def prepare(self, raw: Any) -> Tensor:
         square = load_image(raw).resize((self.image_size, self.image_size), Image.Resampling.BICUBIC)
         return torch.from_numpy(np.array(square))
+
+    def save_preprocessing(self, folder: Path) -> dict[str, Any]:
+        return {"kind": "pixels", "size": [self.image_size, self.image_size], "resample": "bicubic"}
 
     def forward(self, inputs: Tensor, mask: Tensor) -> Tokens:
         """8-bit pixels [B, height, width, 3] -> Tokens [B, 1 + patches, D]."""

@@ -1,11 +1,12 @@
 """Pretrained sound encoders: Whisper, wav2vec2 and the audio spectrogram transformer (AST)."""
 
+from pathlib import Path
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 import transformers
-from torch import Tensor
+from torch import Tensor, nn
 from transformers.models.whisper.modeling_whisper import WhisperEncoder
 
 from modalign.datasets import load_audio
@@ -27,13 +28,16 @@ class WhisperAudio(PretrainedEncoder):
         model = self.checkpoint.model(WhisperEncoder, dtype, key_mapping={r"^(model\.)?encoder\.": ""})
         self.width = model.config.d_model
         self.window = 2 * model.config.max_source_positions
-        self.log_mel = LogMel(model.config.num_mel_bins)
+        min_frames = min(round(WHISPER_MIN_SECONDS / HOP_SECONDS), self.window)
+        self.log_mel = LogMel(model.config.num_mel_bins, frame_multiple=2, min_frames=min_frames)
         self.batch_elements = 2000 * model.config.num_mel_bins
         return model
 
     def prepare(self, raw: Any) -> Tensor:
-        min_frames = min(round(WHISPER_MIN_SECONDS / HOP_SECONDS), self.window)
-        return self.log_mel(load_audio(raw, SAMPLE_RATE), frame_multiple=2, min_frames=min_frames)
+        return self.log_mel(load_audio(raw, SAMPLE_RATE))
+
+    def save_preprocessing(self, folder: Path) -> dict[str, Any]:
+        return {**self.log_mel.save(folder), "frames_per_row": 1}
 
     def forward(self, inputs: Tensor, mask: Tensor) -> Tokens:
         """Log-mel frames [B, L, bands] -> Tokens [B, L / 2, D]."""
@@ -72,8 +76,13 @@ class WaveformAudio(PretrainedEncoder):
         last_window = (len(samples) - 1) % self.window + 1
         return F.pad(samples, (0, max(WINDOW_SAMPLES - last_window, 0)))
 
+    def save_preprocessing(self, folder: Path) -> dict[str, Any]:
+        return {"kind": "waveform", "standardise": self.extractor.do_normalize, **_part_settings(self.window)}
+
     def forward(self, inputs: Tensor, mask: Tensor) -> Tokens:
         """Samples [B, L] -> Tokens [B, N, D]. Clips go one by one: group norm would count the padding."""
+        if torch.compiler.is_exporting():
+            return in_windows(self._encode_padded, inputs, mask, self.window)
         clips = Tokens(inputs.to(self.model.dtype), mask).rows()
         return Tokens.pad(
             [torch.cat([self._encode(part) for part in clip.split(self.window)]) for clip in clips]
@@ -81,6 +90,25 @@ class WaveformAudio(PretrainedEncoder):
 
     def _encode(self, samples: Tensor) -> Tensor:
         return self.model(samples[None]).last_hidden_state[0].float()
+
+    def _encode_padded(self, samples: Tensor, mask: Tensor) -> Tokens:
+        """The same tokens for a whole batch at once, as an exported graph needs them."""
+        first = self.model.feature_extractor.conv_layers[0]
+        (kernel,), (stride,) = first.conv.kernel_size, first.conv.stride
+
+        def over_real_frames(norm: nn.Module, arguments: tuple[Any, ...], output: Tensor) -> Tensor:
+            if not isinstance(norm, nn.GroupNorm):
+                return output
+            frames = arguments[0].mT
+            real = torch.arange(frames.shape[1]) * stride + kernel <= mask.sum(1, keepdim=True)
+            centred = frames - Tokens(frames, real).mean()[:, None]
+            variance = Tokens(centred.square(), real).mean()[:, None]
+            return (centred * (variance + norm.eps).rsqrt() * norm.weight + norm.bias).mT
+
+        with first.layer_norm.register_forward_hook(over_real_frames):
+            hidden = self.model(samples, attention_mask=mask.long()).last_hidden_state
+        lengths = self.model._get_feat_extract_output_lengths(mask.sum(1, keepdim=True))
+        return Tokens(hidden, torch.arange(hidden.shape[1]) < lengths)
 
 
 class SpectrogramTransformerAudio(PretrainedEncoder):
@@ -94,6 +122,9 @@ class SpectrogramTransformerAudio(PretrainedEncoder):
         self.width = model.config.hidden_size
         self.window = model.config.max_length
         self.rows = (model.config.num_mel_bins - model.config.patch_size) // model.config.frequency_stride + 1
+        self.time_stride = model.config.time_stride
+        # What the extractor fills a window up with.
+        self.fill = float(self.extractor.normalize(0.0)) if self.extractor.do_normalize else 0.0
         return model
 
     def prepare(self, raw: Any) -> Tensor:
@@ -102,11 +133,22 @@ class SpectrogramTransformerAudio(PretrainedEncoder):
         features = self.extractor(padded, sampling_rate=SAMPLE_RATE, return_tensors="pt")
         return features["input_values"].flatten(0, 1)
 
+    def save_preprocessing(self, folder: Path) -> dict[str, Any]:
+        self.extractor.save_pretrained(folder)
+        return {"kind": "feature-extractor", **_part_settings(self.window * HOP_SAMPLES)}
+
     def forward(self, inputs: Tensor, mask: Tensor) -> Tokens:
         """Filter-bank frames [B, windows * frames, bands] -> Tokens [B, N, D]."""
-        return in_windows(self._encode_window, inputs.to(self.model.dtype), mask, self.window)
+        sounding = (inputs - self.fill).abs().amax(-1) > 1e-5
+        return in_windows(self._encode_window, inputs.to(self.model.dtype), mask & sounding, self.window)
 
     def _encode_window(self, frames: Tensor, mask: Tensor) -> Tokens:
+        """AST attends to the fill, as it was trained to. Patches that start in it are masked afterwards."""
         hidden = self.model(frames).last_hidden_state.float()
         by_time = hidden[:, 2:].unflatten(1, (self.rows, -1)).transpose(1, 2).flatten(1, 2)
-        return Tokens(torch.cat([hidden[:, :2], by_time], 1), mask[:, :1].expand(-1, hidden.shape[1]))
+        starts = torch.arange(by_time.shape[1], device=mask.device) // self.rows * self.time_stride
+        return Tokens(torch.cat([hidden[:, :2], by_time], 1), mask[:, F.pad(starts, (2, 0))])
+
+
+def _part_settings(part_samples: int) -> dict[str, int]:
+    return {"sample_rate": SAMPLE_RATE, "part_samples": part_samples, "min_part_samples": WINDOW_SAMPLES}

@@ -5,6 +5,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import eager_mask
 
 from modalign.encoders.base import Encoder
@@ -27,8 +28,9 @@ class PretrainedEncoder(Encoder):
         self.frozen = frozen
         self.model = self.load_model(compute_dtype(precision if frozen else "float32", device))
         self.model.requires_grad_(not frozen)
-        if getattr(self.model, "pooler", None) is not None:
-            self.model.pooler = None  # Only tokens are used.
+        # Only tokens are used, and a pooler's weights may have been left random.
+        if any(name.startswith("pooler.") for name, _ in self.model.named_parameters()):
+            self.model.pooler = None
         accelerate(self.model)
         if _flash_attention_is_slow(device, self.model.dtype) and self.model.is_backend_compatible():
             self.model.set_attn_implementation(BATCHED_PRODUCTS)
@@ -69,8 +71,10 @@ def _attend_by_batched_products(
     value: Tensor,
     attention_mask: Tensor | None,
     scaling: float | None = None,
-    **unused: Any,
+    **extras: Any,
 ) -> tuple[Tensor, None]:
+    if key.shape[1] != query.shape[1] or extras.get("position_bias") is not None:  # Grouped heads; T5.
+        return sdpa_attention_forward(module, query, key, value, attention_mask, scaling=scaling, **extras)
     scores = (query * (scaling or query.shape[-1] ** -0.5)) @ key.mT
     if attention_mask is not None:
         scores += attention_mask

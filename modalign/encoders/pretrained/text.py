@@ -1,6 +1,7 @@
 """Pretrained text encoders: BERT-like and sentence-transformers models, and CLIP's and SigLIP's towers."""
 
 import json
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -35,12 +36,18 @@ class PretrainedText(PretrainedEncoder, TokenizingEncoder):
         if sentence_config.exists():
             limits.append(json.loads(sentence_config.read_bytes()).get("max_seq_length") or limits[0])
         self.max_length = min(limits)
+        self.has_end_token = self.tokenizer("a")["input_ids"][-1] in self.tokenizer.all_special_ids
+
+    def save_preprocessing(self, folder: Path) -> dict[str, Any]:
+        self.tokenizer.save_pretrained(folder)
+        return {"kind": "tokenizer", "max_length": self.max_length}
 
     def tokenize(self, texts: list[str]) -> list[list[int]]:
         encoded = self.tokenizer(
             texts, return_attention_mask=False, return_token_type_ids=False, verbose=False
         )
-        return encoded["input_ids"]
+        # A tokenizer that adds no special token, as GPT-2's, makes nothing of an empty text.
+        return [ids or [self.tokenizer.eos_token_id or 0] for ids in encoded["input_ids"]]
 
     def forward(self, inputs: Tensor, mask: Tensor) -> Tokens:
         """Ids [B, N] -> Tokens [B, N, D]."""
@@ -69,6 +76,9 @@ class SiglipText(PretrainedText):
 
     def tokenize(self, texts: list[str]) -> list[list[int]]:
         return super().tokenize([text.lower() for text in texts])  # As both generations were trained.
+
+    def save_preprocessing(self, folder: Path) -> dict[str, Any]:
+        return {**super().save_preprocessing(folder), "lowercase": True}
 
     def forward(self, inputs: Tensor, mask: Tensor) -> Tokens:
         """Ids [B, N] -> Tokens [B, 1 + N, D]. SigLIP attends to its padding, and pools the last place."""

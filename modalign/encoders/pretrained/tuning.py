@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -35,7 +36,9 @@ class TunedVision(Encoder):
             for name, module in whole.model.named_modules()
             if isinstance(module, nn.ModuleList) and len(module) == depth
         ]
-        if not stacks or layers > depth:
+        if not stacks:
+            raise ModalignError(f"{self.checkpoint.name} has no stack of transformer layers to tune.")
+        if not 0 < layers <= depth:
             raise ModalignError(f"Cannot tune {layers} layers: {self.checkpoint.name} offers {depth}.")
         self.stack_name = stacks[0]
         self.first_tuned = depth - layers
@@ -49,9 +52,13 @@ class TunedVision(Encoder):
     def prepare(self, raw: Any) -> Tensor:
         return self.whole.prepare(raw)
 
+    def save_preprocessing(self, folder: Path) -> dict[str, Any]:
+        return self.whole.save_preprocessing(folder)
+
     def forward(self, inputs: Tensor, mask: Tensor) -> Tokens:
         """Normalised pixels [B, 3, height, width] -> Tokens [B, N, D]."""
-        return self.finish(self.precompute(inputs, mask))
+        with autocast(self.device, self.dtype):
+            return self.whole(inputs, mask)
 
     def precompute(self, inputs: Tensor, mask: Tensor) -> Tokens:
         reached: list[Tensor] = []

@@ -1,5 +1,6 @@
 """Pretrained picture encoders: ViT, DINOv2, timm backbones, and CLIP's and SigLIP's towers."""
 
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -48,6 +49,10 @@ class PretrainedVision(PretrainedEncoder):
             picture = _middle_of_strip(picture)
         return self.processor([picture], return_tensors="pt")["pixel_values"][0]
 
+    def save_preprocessing(self, folder: Path) -> dict[str, Any]:
+        self.processor.save_pretrained(folder)
+        return {"kind": "image-processor", "max_aspect": MAX_CROPPED_ASPECT if self.crops else None}
+
     def forward(self, inputs: Tensor, mask: Tensor) -> Tokens:
         """Normalised pixels [B, 3, height, width] -> Tokens [B, N, D]."""
         return Tokens.unmasked(self.tokens_of(self.model(pixel_values=inputs.to(self.model.dtype))).float())
@@ -77,10 +82,29 @@ class TimmVision(PretrainedVision):
         data = self.processor.data_config
         return round(max(data["input_size"]) / data["crop_pct"]), data["crop_mode"] == "center"
 
+    def save_preprocessing(self, folder: Path) -> dict[str, Any]:
+        self.model.config.save_pretrained(folder)  # timm's processor is read from the model's config.
+        return {**super().save_preprocessing(folder), **self.processor.data_config}
+
     def load_tower(self, dtype: torch.dtype) -> Any:
         model = self.checkpoint.model(transformers.TimmWrapperModel, dtype)
         self.width = model.timm_model.num_features
         return model
+
+
+class MaskedAutoencoderVision(PretrainedVision):
+    """Left alone, MAE would drop most patches and shuffle the rest."""
+
+    def load_tower(self, dtype: torch.dtype) -> Any:
+        model = super().load_tower(dtype)
+        model.config.mask_ratio = 0.0
+        return model
+
+    def forward(self, inputs: Tensor, mask: Tensor) -> Tokens:
+        """Normalised pixels [B, 3, height, width] -> Tokens [B, N, D]."""
+        patches = self.model.embeddings.patch_embeddings.num_patches
+        order = torch.arange(patches, device=inputs.device).float().expand(inputs.shape[0], -1)
+        return Tokens.unmasked(self.model(inputs.to(self.model.dtype), noise=order).last_hidden_state.float())
 
 
 class SiglipVision(PretrainedVision):
