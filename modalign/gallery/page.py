@@ -1,0 +1,34 @@
+"""Search results as a page of thumbnails and players."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from modalign.datasets import modality_of
+from modalign.datasets.messages import counted, printable
+from modalign.errors import ModalignError
+from modalign.gallery.queries import Query
+from modalign.pages import media_uri, render
+from modalign.storage import write_text
+
+if TYPE_CHECKING:
+    from modalign.gallery.searching import Hit
+
+
+def write_page(target: Path, query: Query, hits: Sequence["Hit"], rule: str, searched: int) -> None:
+    results = [
+        {"score": hit.score, **_shown(Path(hit.path), modality_of(hit.path) or "", hit.path)} for hit in hits
+    ]
+    asked = _shown(query.raw, query.modality, query.label)
+    write_text(
+        target,
+        render("search.html", query=asked, hits=results, rule=rule, searched=counted(searched, "file")),
+    )
+
+
+def _shown(raw: Any, modality: str, name: str) -> dict[str, Any]:
+    try:
+        uri = media_uri(raw, modality)
+    except ModalignError:  # Gone or broken since it was indexed.
+        uri = None
+    return {"uri": uri, "modality": modality, "name": printable(name)}
