@@ -69,6 +69,24 @@ def _roberta():
     return transformers.RobertaModel(config), _tokenizer()
 
 
+def _t5():
+    sizes = {"d_model": 32, "d_kv": 16, "d_ff": 48, "num_layers": 2, "num_heads": 2}
+    config = transformers.T5Config(**sizes, vocab_size=len(VOCABULARY), pad_token_id=1, eos_token_id=3)
+    model = transformers.T5ForConditionalGeneration(config)
+    torch.nn.init.normal_(model.encoder.block[0].layer[0].SelfAttention.relative_attention_bias.weight, std=3)
+    return model, _tokenizer("$A </s>")
+
+
+def _resnet():
+    config = transformers.ResNetConfig(embedding_size=8, hidden_sizes=[8, 16], depths=[1, 1])
+    return transformers.ResNetForImageClassification(config), transformers.ViTImageProcessor(size=SQUARE)
+
+
+def _mae():
+    config = transformers.ViTMAEConfig(**VISION, **SPREAD)
+    return transformers.ViTMAEModel(config), transformers.ViTImageProcessor(size=SQUARE)
+
+
 def _vit():
     config = transformers.ViTConfig(**VISION, **SPREAD)
     return transformers.ViTForImageClassification(config), transformers.ViTImageProcessor(size=SQUARE)
@@ -131,7 +149,7 @@ def _ast():
 
 
 def _llama():
-    config = transformers.LlamaConfig(**TEXT, **SPREAD, max_position_embeddings=256)
+    config = transformers.LlamaConfig(**TEXT, **SPREAD, max_position_embeddings=256, num_key_value_heads=1)
     return transformers.LlamaForCausalLM(config), _tokenizer("<s> $A")
 
 
@@ -139,6 +157,9 @@ BUILDERS = {
     "bert": _bert,
     "sentence-transformers": _sentence_transformers,
     "roberta": _roberta,
+    "t5": _t5,
+    "resnet": _resnet,
+    "mae": _mae,
     "vit": _vit,
     "dinov2": _dinov2,
     "siglip": _siglip,

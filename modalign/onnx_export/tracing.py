@@ -42,7 +42,7 @@ def write_graph(graph: Graph, path: Path) -> dict[str, Any]:
 
 
 def _trace(graph: Graph) -> Any:
-    from onnxscript.ir.passes.common import ClearMetadataAndDocStringPass, NameFixPass
+    from onnx_ir.passes.common import ClearMetadataAndDocStringPass, NameFixPass
 
     axes = graph.dynamic_axes()
     with torch.no_grad(), _quiet_exporter():
