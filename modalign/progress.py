@@ -5,9 +5,11 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from datetime import timedelta
 
 LOG_INTERVAL_SECONDS = 15
+_showing = ContextVar("showing", default=False)
 
 
 def note(message: str) -> None:
@@ -18,7 +20,21 @@ def note(message: str) -> None:
 
 @contextmanager
 def progress(label: str, total: int, done: int = 0) -> Iterator[Callable[[int], None]]:
-    """Yield `advance(count)`: a bar on a terminal, a line now and then in a log or notebook."""
+    """Yield `advance(count)`. Work that is part of other shown work stays silent."""
+    if _showing.get():
+        yield lambda count: None
+        return
+    _showing.set(True)
+    try:
+        with _display(label, total, done) as advance:
+            yield advance
+    finally:
+        _showing.set(False)
+
+
+@contextmanager
+def _display(label: str, total: int, done: int) -> Iterator[Callable[[int], None]]:
+    """A bar on a terminal; a line now and then in a log or notebook."""
     if sys.stderr.isatty() and "RANK" not in os.environ:
         from rich.console import Console
         from rich.markup import escape

@@ -11,6 +11,7 @@ from modalign.errors import ModalignError
 
 FORMAT_VERSION = 1
 PARTIAL_SUFFIX = ".partial"
+LOCK_FILE = ".modalign.lock"
 
 
 def cache_root() -> Path:
@@ -36,6 +37,32 @@ def atomic_path(target: Path) -> Iterator[Path]:
         partial.replace(target)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def obstacle(folder: Path, first_file: str) -> str | None:
+    """Why a new output cannot go to `folder`. What a kill leaves before `first_file` is whole is none."""
+    if folder.is_file():
+        return "is a file"
+    leftovers = {LOCK_FILE, first_file + PARTIAL_SUFFIX}
+    if folder.exists() and any(entry.name not in leftovers for entry in folder.iterdir()):
+        return "already holds other files"
+    return None
+
+
+@contextmanager
+def sole_writer(folder: Path) -> Iterator[None]:
+    """Make `folder`, and keep other commands from writing to it."""
+    from filelock import FileLock, Timeout
+
+    if (folder / LOCK_FILE).is_symlink():  # Locking would empty the file that it points to.
+        raise ModalignError(f"{folder / LOCK_FILE} is a link. Delete it.")
+    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        lock = FileLock(folder / LOCK_FILE).acquire(timeout=0)
+    except Timeout:
+        raise ModalignError(f"Another modalign command is writing to {folder}.") from None
+    with lock:
+        yield
 
 
 def write_text(target: Path, text: str) -> None:

@@ -45,6 +45,10 @@ class ModelSpec:
     reranker: Literal["late-interaction", "matching"] | None = None
     scoring: Scoring = Scoring()
 
+    def __post_init__(self) -> None:
+        if not self.media or ("text" in self.encoders) == bool(self.language):
+            raise ValueError("encoders must name a medium, and text unless there is a language model")
+
     @property
     def media(self) -> tuple[str, ...]:
         return tuple(modality for modality in self.encoders if modality != "text")

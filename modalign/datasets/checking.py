@@ -18,7 +18,7 @@ FILES_PER_TASK = 16
 
 def separate_bad_rows(rows: list[Row]) -> tuple[list[Row], list[str]]:
     """Return the good rows, and a line for each problem with the others."""
-    faults = _media_faults(list(dict.fromkeys(entry for row in rows for entry in row.media.items())))
+    faults = media_faults(list(dict.fromkeys(entry for row in rows for entry in row.media.items())))
     good = []
     places: dict[tuple[str, str], dict[str, None]] = {}
     for row in rows:
@@ -48,7 +48,7 @@ def _row_fault(row: Row) -> str | None:
     return None
 
 
-def _media_faults(entries: list[tuple[str, Media]]) -> dict[tuple[str, Media], str]:
+def media_faults(entries: list[tuple[str, Media]]) -> dict[tuple[str, Media], str]:
     tasks = [entries[start : start + FILES_PER_TASK] for start in range(0, len(entries), FILES_PER_TASK)]
     faults = {}
     pool = ThreadPoolExecutor(min(MAX_THREADS, os.cpu_count() or 1))

@@ -30,7 +30,8 @@ class Fusion(nn.Module):
     def condense(self, modality: str, tokens: Tokens) -> Tokens:
         """Fewer tokens for which `forward`, given this modality alone, has the same output.
 
-        Training works this out once, before the features are standardised, so it may only take means.
+        Training works this out once, before the features are standardised, so it may only mix tokens
+        with weights that sum to one.
         """
         return tokens
 

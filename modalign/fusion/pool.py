@@ -7,7 +7,7 @@ from torch import nn
 
 from modalign.encoders import Tokens
 from modalign.fusion.base import Fusion, register_fusion
-from modalign.fusion.layout import summarise
+from modalign.fusion.layout import grid_of, summarise
 
 
 @register_fusion("pool")
@@ -27,3 +27,11 @@ class Pool(Fusion):
             for modality, tokens in self.in_order(inputs).items()
         ]
         return Tokens.unmasked(torch.stack(projected, 1).sum(1, keepdim=True))
+
+    def condense(self, modality: str, tokens: Tokens) -> Tokens:
+        """Two tokens with the same class token and the same mean."""
+        leading, _ = grid_of(modality, tokens) or (0, 0)
+        if not leading:
+            return tokens
+        first = tokens.values[:, 0]
+        return Tokens(torch.stack([first, 2 * tokens.mean() - first], 1), tokens.mask[:, :2])

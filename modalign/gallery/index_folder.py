@@ -6,8 +6,6 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import get_args
 
-from filelock import FileLock, Timeout
-
 from modalign.errors import ModalignError
 from modalign.gallery.chunks import CHUNK_NAME
 from modalign.gallery.manifest import (
@@ -20,9 +18,8 @@ from modalign.gallery.manifest import (
     read_manifest,
 )
 from modalign.gallery.model_link import check_same_model
-from modalign.storage import PARTIAL_SUFFIX
+from modalign.storage import PARTIAL_SUFFIX, obstacle, sole_writer
 
-LOCK_FILE = ".modalign.lock"
 CHOOSE_ANOTHER = "Nothing was changed; choose another --out."
 OWN_ARRAY = re.compile(
     rf"({'|'.join((*get_args(ArrayName), CHUNK_NAME))})-{ID_PATTERN}\.npy({re.escape(PARTIAL_SUFFIX)})?"
@@ -33,14 +30,7 @@ OWN_ARRAY = re.compile(
 def claim(folder: Path, model: ModelLink) -> Iterator[Manifest | None]:
     """Take `folder` and yield what it holds so far, or refuse with nothing changed."""
     _own_manifest(folder, model)
-    if (folder / LOCK_FILE).is_symlink():  # Locking would empty the file that it points to.
-        raise ModalignError(f"{folder / LOCK_FILE} is a link. Delete it.")
-    folder.mkdir(parents=True, exist_ok=True)
-    try:
-        lock = FileLock(folder / LOCK_FILE).acquire(timeout=0)
-    except Timeout:
-        raise ModalignError(f"Another modalign command is writing to {folder}.") from None
-    with lock:
+    with sole_writer(folder):
         yield _own_manifest(folder, model)  # Another writer may have finished in between.
 
 
@@ -56,9 +46,6 @@ def _own_manifest(folder: Path, model: ModelLink) -> Manifest | None:
         manifest = read_manifest(folder)
         check_same_model(manifest.model, model.fingerprint, folder, CHOOSE_ANOTHER)
         return manifest
-    if folder.is_file():
-        raise ModalignError(f"{folder} is a file. {CHOOSE_ANOTHER}")
-    leftovers = {LOCK_FILE, MANIFEST_FILE + PARTIAL_SUFFIX}
-    if folder.exists() and any(entry.name not in leftovers for entry in folder.iterdir()):
-        raise ModalignError(f"{folder} already holds other files. {CHOOSE_ANOTHER}")
+    if reason := obstacle(folder, MANIFEST_FILE):
+        raise ModalignError(f"{folder} {reason}. {CHOOSE_ANOTHER}")
     return None

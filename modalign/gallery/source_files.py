@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from modalign.datasets import modality_of
-from modalign.datasets.checking import _media_faults
+from modalign.datasets.checking import media_faults
 from modalign.datasets.media import FileMedia, Media
 from modalign.datasets.messages import counted, examples, printable
-from modalign.datasets.readers.recognition import _list_files
+from modalign.datasets.readers.recognition import list_files
 from modalign.errors import ModalignError
 from modalign.progress import note
 
@@ -35,9 +35,7 @@ def list_media(folder: Path, modalities: Sequence[str]) -> dict[str, str]:
     if not folder.is_dir():
         raise ModalignError(f"{folder} is not a folder. Nothing was changed.")
     depth = len(folder.parts)
-    found = {
-        "/".join(path.parts[depth:]): kind for path in _list_files(folder) if (kind := modality_of(path))
-    }
+    found = {"/".join(path.parts[depth:]): kind for path in list_files(folder) if (kind := modality_of(path))}
     usable = {name: kind for name, kind in found.items() if kind in modalities}
     wanted = " or ".join(modalities)
     if not usable:
@@ -75,7 +73,7 @@ def identify(
         entries: list[tuple[str, Media]] = [
             (modalities[name] if decode else HASH_ONLY, unseen[name]) for name in names
         ]
-        found = _media_faults(entries)
+        found = media_faults(entries)
         return {name: found[entry] for name, entry in zip(names, entries, strict=True) if entry in found}
 
     suspects = list(unseen)

@@ -9,15 +9,13 @@ from pathlib import Path
 from typing import Any
 
 import yaml
-from filelock import FileLock, Timeout
 
 from modalign import distributed
 from modalign.errors import ModalignError
 from modalign.settings import Settings
-from modalign.storage import PARTIAL_SUFFIX, read_versioned, write_text, write_versioned
+from modalign.storage import obstacle, read_versioned, sole_writer, write_text, write_versioned
 
 RUN_FILE = "run.json"
-LOCK_FILE = ".modalign.lock"
 # The data's fingerprint stands for where it lies and how it is read.
 LEAVE_RESULT_ALONE = {"out", "device", "tensorboard", "data", "media_root", "encoding"}
 
@@ -39,31 +37,29 @@ def default_folder(name: str, identity: dict[str, Any]) -> Path:
 @contextmanager
 def claim(folder: Path, identity: dict[str, Any], settings: Settings) -> Iterator[None]:
     """Take `folder` for this run, or refuse with nothing changed."""
-    if conflict := distributed.from_first_process(_conflict(folder, identity)):
-        raise ModalignError(f"{folder} {conflict}. Nothing was changed; choose another --out.")
+    _refuse(folder, distributed.from_first_process(_conflict(folder, identity)))
     if distributed.rank():
         yield
         return
-    folder.mkdir(parents=True, exist_ok=True)
-    try:
-        lock = FileLock(folder / LOCK_FILE).acquire(timeout=0)
-    except Timeout:
-        raise ModalignError(f"Another modalign command is writing to {folder}.") from None
-    with lock:
+    with sole_writer(folder):
+        _refuse(folder, _conflict(folder, identity))  # Another run may have finished in between.
         write_versioned(folder / RUN_FILE, "run", identity)
         resolved = json.loads(json.dumps({**asdict(settings), "out": None}))
         write_text(folder / "config.yaml", yaml.safe_dump(resolved, sort_keys=False, allow_unicode=True))
         yield
 
 
+def _refuse(folder: Path, conflict: str | None) -> None:
+    if conflict:
+        raise ModalignError(f"{folder} {conflict}. Nothing was changed; choose another --out.")
+
+
 def _conflict(folder: Path, identity: dict[str, Any]) -> str | None:
-    if (folder / RUN_FILE).exists():
-        stored = read_versioned(folder / RUN_FILE, "run")
-        changed = [name for name, value in stored.items() if identity.get(name) != value]
-        return f"holds another run, which differs in: {', '.join(changed)}" if changed else None
-    if folder.is_file():
-        return "is a file"
-    leftovers = {LOCK_FILE, RUN_FILE + PARTIAL_SUFFIX}
-    if folder.exists() and any(entry.name not in leftovers for entry in folder.iterdir()):
-        return "already holds other files"
+    if not (folder / RUN_FILE).exists():
+        return obstacle(folder, RUN_FILE)
+    stored = read_versioned(folder / RUN_FILE, "run")
+    changed = [name for name, value in stored.items() if identity.get(name) != value]
+    # A run that failed before it had any weights may be tried again with other settings.
+    if changed and any(folder.rglob("*.safetensors")):
+        return f"holds another run, which differs in: {', '.join(changed)}"
     return None

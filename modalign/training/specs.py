@@ -4,8 +4,6 @@ import inspect
 from collections.abc import Mapping
 from dataclasses import replace
 
-import torch
-
 from modalign.alignment.network import build_fusion
 from modalign.alignment.rerankers import RERANKER_OF_FUSION
 from modalign.alignment.spec import CLOSED_FORM, LanguageSpec, ModelSpec, Start
@@ -43,20 +41,24 @@ def model_spec(
     if fusion == "zero-shot" and start != "aligned":
         raise ModalignError("zero-shot needs the two towers of one aligned model, such as SigLIP.")
     start = "cca" if fusion == "cca" else start
-    embedding_dim = encoders["text"].width if start == "aligned" else settings.embedding_dim
-    spec = ModelSpec(encoders, fusion, start, embedding_dim)
+    language = language_model and LanguageSpec(
+        language_model.settings(), language_model.embedding_scale, settings.prompt
+    )
+    keeps_own_width = start == "aligned" and not language
+    embedding_dim = encoders["text"].width if keeps_own_width else settings.embedding_dim
+    spec = ModelSpec(encoders, fusion, start, embedding_dim, language=language)
     if fusion in CLOSED_FORM:
         return spec
     spec = replace(spec, output_dim=settings.output_dim, num_tokens=tokens)
     if language_model:
-        language = LanguageSpec(language_model.settings(), language_model.embedding_scale, settings.prompt)
-        spec = replace(spec, language=language, output_dim=language_model.width)
+        spec = replace(spec, output_dim=language_model.width)
     elif settings.rerank:
         spec = replace(spec, reranker=RERANKER_OF_FUSION.get(fusion))
     spec = _with_options(spec, settings, fusion)
     if fusion == "converter" and "hidden_dim" not in settings.fusion_options.get(fusion, {}):
         hidden_dim = _matching_hidden_dim(spec, _with_options(spec, settings, "perceiver"))
         spec = replace(spec, fusion_options={**spec.fusion_options, "hidden_dim": hidden_dim})
+    build_fusion(spec)  # Bad options are refused now, and not after the encoding.
     return spec
 
 
@@ -72,12 +74,11 @@ def _with_options(spec: ModelSpec, settings: Settings, fusion: str) -> ModelSpec
 
 def _matching_hidden_dim(converter: ModelSpec, perceiver: ModelSpec) -> int:
     """The width of the converter's MLP at which it has as many parameters as the perceiver."""
-    with torch.random.fork_rng(devices=[]):
-        target = build_fusion(perceiver).count_parameters()
-        one, two = (
-            build_fusion(replace(converter, fusion_options={"hidden_dim": width})).count_parameters()
-            for width in (1, 2)
-        )
+    target = build_fusion(perceiver).count_parameters()
+    one, two = (
+        build_fusion(replace(converter, fusion_options={"hidden_dim": width})).count_parameters()
+        for width in (1, 2)
+    )
     exact = 1 + (target - one) / (two - one)
     multiple = 32 if exact > 320 else 1  # Kernels like round sizes, and this stays within 5%.
     return max(round(exact / multiple) * multiple, 1)

@@ -80,7 +80,7 @@ def _split_in_name(relative: Path) -> str | None:
 
 
 def _read_folder(folder: Path, options: ReadOptions) -> Reading:
-    files = _list_files(folder)
+    files = list_files(folder)
     if tokens := [file for file in files if is_token_file_name(file.name)]:
         return _read_tables(tokens, folder, options)
     if metadata := [file for file in files if file.name.lower() in METADATA_NAMES]:
@@ -105,11 +105,11 @@ def _read_folder(folder: Path, options: ReadOptions) -> Reading:
     )
 
 
-def _list_files(folder: Path) -> list[Path]:
+def list_files(folder: Path) -> list[Path]:
     """Every file that is not hidden, in an order that does not depend on the file system."""
     files: list[Path] = []
     visited = set()
-    for parent, subfolders, names in os.walk(folder, followlinks=True):
+    for parent, subfolders, names in os.walk(folder, onerror=_refuse_unreadable, followlinks=True):
         base = Path(parent)
         if (real := base.resolve()) in visited:  # A link that leads back up.
             subfolders.clear()
@@ -118,6 +118,12 @@ def _list_files(folder: Path) -> list[Path]:
         subfolders[:] = sorted(name for name in subfolders if not name.startswith((".", "__MACOSX")))
         files += [base / name for name in sorted(names) if not name.startswith((".", "~$"))]
     return files
+
+
+def _refuse_unreadable(error: OSError) -> None:
+    """Passing over it would quietly lose its files. Only a volume's own `lost+found` holds none."""
+    if Path(error.filename).name not in ("lost+found", "System Volume Information"):
+        raise ModalignError(f"Cannot list the folder {error.filename}: {error.strerror}.") from error
 
 
 def _candidate_sets(files: list[Path], samples: list[Sample]) -> list[list[Path]]:

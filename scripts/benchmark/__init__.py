@@ -1,0 +1,1 @@
+"""modalign beside its peers, timed in turn in one run. Start it with `make bench`."""

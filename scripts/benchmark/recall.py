@@ -1,0 +1,54 @@
+"""Recall from scores, and from embeddings."""
+
+import subprocess
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from clip_benchmark.metrics.zeroshot_retrieval import batchify, recall_at_k
+
+from modalign.datasets import Pairs
+from modalign.evaluation import RECALL_AT, retrieval_metrics
+from scripts.benchmark.timing import OURS, Row
+
+LARGE = """
+import torch
+from modalign.evaluation import rank_embeddings
+media = torch.nn.functional.normalize(torch.randn(100_000, 256))
+texts = torch.nn.functional.normalize(media + 0.2 * torch.randn(100_000, 256))
+print(f"{rank_embeddings(media, texts, torch.arange(100_000)[:, None].repeat(1, 2)).mean_recall:.1f}")
+"""
+
+
+def recall(pairs: Pairs, folder: Path) -> Iterator[Row]:
+    owners = torch.arange(25_000) // 5
+    scores = torch.randn(5_000, 25_000)
+    scores[owners, torch.arange(25_000)] += 3
+
+    def ours() -> list[float]:
+        return [side[f"R@{k}"] for side in retrieval_metrics(scores, owners).values() for k in RECALL_AT]
+
+    def peer() -> list[float]:
+        right = owners == torch.arange(5_000)[:, None]
+        return [
+            100 * (batchify(recall_at_k, *side, 64, "cpu", k=k) > 0).float().mean().item()
+            for side in ((scores, right), (scores.T, right.T))
+            for k in RECALL_AT
+        ]
+
+    def gap(results: dict[str, Any]) -> str:
+        return f"largest gap in R@K {(torch.tensor(results[OURS]) - torch.tensor(results['clip_benchmark'])).abs().max():.4f}"
+
+    yield Row("Recall for 5,000 x 25,000", ours, {"clip_benchmark": peer}, gap, once=True)
+
+
+def large_recall(pairs: Pairs, folder: Path) -> Iterator[Row]:
+    yield Row(
+        "Recall for 100,000 x 100,000 embeddings, in a process of its own",
+        lambda: subprocess.check_output([sys.executable, "-c", LARGE], text=True),
+        {},
+        lambda results: f"mean recall {results[OURS].strip()}",
+        once=True,
+    )

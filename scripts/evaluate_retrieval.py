@@ -1,0 +1,19 @@
+"""Print a model's recall in each direction, plain and with the hubness correction."""
+
+import argparse
+
+import modalign
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("model", help="A model's folder, or the id of an aligned model such as SigLIP.")
+parser.add_argument("--data", default="scenes", help="A caption file or its folder.")
+parser.add_argument("--split", default="test")
+arguments = parser.parse_args()
+
+scores = modalign.evaluate(arguments.model, arguments.data, split=arguments.split)
+for rule, directions in (("cosine", scores), ("corrected", scores.get("corrected", {}))):
+    for direction, recall in directions.items():
+        if "_to_" in direction:
+            print(
+                f"{direction}, {rule}:", *(f"{name} {value:.1f}" for name, value in recall.items()), sep="  "
+            )

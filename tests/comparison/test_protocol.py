@@ -1,0 +1,128 @@
+import json
+import random
+import shlex
+from dataclasses import replace
+
+import pytest
+import torch
+
+import modalign
+from modalign.cli import main
+from modalign.datasets import load_pairs
+from modalign.evaluation import retrieval_metrics
+from tests.tiny_checkpoints import tiny_checkpoint
+from tests.training.benches import bench_for, frozen_towers, pictures_of
+
+STRATEGIES = ["converter", "perceiver"]
+
+
+@pytest.fixture(scope="module")
+def comparison(quick, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("comparison")
+    return folder, modalign.compare(**quick, **frozen_towers(), seeds=2, tokens=[2, 4], out=folder)
+
+
+def test_results_hold_every_method_seed_and_difference(comparison):
+    folder, results = comparison
+    assert json.loads((folder / "results.json").read_text()) == results
+    assert list(results["methods"]) == [*STRATEGIES, "converter-linear", "pool", "cca"]
+    converter, perceiver = (results["methods"][name] for name in STRATEGIES)
+    by_seed = [seed["image_to_text"]["R@5"] for seed in converter["seeds"]]
+    assert len(by_seed) == 2 and converter["image_to_text"]["R@5"] == pytest.approx(sum(by_seed) / 2)
+    gap = results["differences"]["converter-perceiver"]
+    assert gap["difference"] == pytest.approx(converter["mean_recall"] - perceiver["mean_recall"])
+    assert gap["interval"][0] <= gap["difference"] <= gap["interval"][1]
+    assert ("no measurable difference" in results["verdict"]) != gap["measurable"]
+    assert "<h1" in (folder / "report.html").read_text()
+
+
+def test_the_strategies_are_matched_at_each_budget(comparison):
+    assert [point["tokens"] for point in comparison[1]["sweep"]] == [2, 4]
+    for point in comparison[1]["sweep"]:
+        converter, perceiver = (point["methods"][name] for name in STRATEGIES)
+        assert converter["tokens"] == perceiver["tokens"] == point["tokens"]
+        assert converter["parameters"] == pytest.approx(perceiver["parameters"], rel=0.1)
+
+
+@pytest.mark.parametrize("method", [*STRATEGIES, "cca"])
+def test_a_saved_model_gives_its_seeds_recall_from_the_raw_files(comparison, scenes, method):
+    folder, results = comparison
+    model, items = modalign.load(folder / method, precision="float32"), load_pairs(scenes).split("test")
+    texts = sorted({caption for item in items for caption in item.captions})
+    relevance = torch.tensor([[text in item.captions for text in texts] for item in items])
+    images = model.encode_image([item.media["image"].open() for item in items])
+    live = retrieval_metrics(model.similarity(images, model.encode_text(texts)), relevance)
+    first_seed, evaluated = results["methods"][method]["seeds"][0], modalign.evaluate(model, scenes)
+    assert all(live[direction] == first_seed[direction] == evaluated[direction] for direction in live)
+
+
+def test_the_reported_command_resumes_to_the_same_results(comparison, capsys):
+    folder, results = comparison
+    assert main([*shlex.split(results["command"])[1:], "--out", str(folder)]) == 0
+    assert results["verdict"].split(" (")[0] in capsys.readouterr().out
+    assert json.loads((folder / "results.json").read_text())["differences"] == results["differences"]
+
+
+def test_an_aligned_pair_always_has_its_zero_shot_row(quick, scenes, tmp_path):
+    siglip, data = str(tiny_checkpoint("siglip")), pictures_of(scenes)
+    settings = {**quick, "data": data, "image_encoder": siglip, "text_encoder": siglip}
+    results = modalign.compare(**settings, methods="perceiver", seeds=1, out=tmp_path)
+    untrained = modalign.evaluate(siglip, data, precision="float32")
+    assert results["methods"]["zero-shot"]["text_to_image"] == untrained["text_to_image"]
+
+
+def test_both_media_beat_either_alone_on_unseen_joint_scenes(tmp_path):
+    results = modalign.compare("scenes-joint", methods=STRATEGIES, seeds=1, out=tmp_path)
+    for method in results["methods"].values():
+        recall = method["by_view"]
+        assert recall["joint"] > max(recall["image"], recall["audio"]) + 15
+        assert min(recall.values()) > 3 * results["chance"]
+
+
+def test_captions_beat_their_wrong_media_control(tmp_path):
+    results = modalign.compare(objective="caption", methods="converter", seeds=1, epochs=4, out=tmp_path)
+    gap = results["differences"]["converter-wrong_media"]
+    assert gap["interval"][0] > 50 and gap["others"]["loss"]["interval"][1] < 0
+    assert results["methods"]["converter"]["bleu4"] > 30
+
+
+def test_pictures_find_sounds_when_only_captions_link_them(tmp_path):
+    pairs = load_pairs("scenes")
+    halves = [("image", "audio")[row % 2] for row in range(len(pairs))]
+    items = [
+        replace(item, media={half: item.media[half]}) for item, half in zip(pairs.items, halves, strict=True)
+    ]
+    model = modalign.train(replace(pairs, items=items), preset="tiny", fusion="converter", out=tmp_path)
+    test = pairs.split("test")
+    images, sounds = (
+        model.encode(**{name: [item.media[name] for item in test]}) for name in pairs.modalities
+    )
+    found = model.similarity(images, sounds).argmax(1).tolist()
+    right = [
+        bool(set(item.captions) & set(test[row].captions)) for item, row in zip(test, found, strict=True)
+    ]
+    assert sum(right) / len(right) > 0.5
+
+
+def test_with_shuffled_captions_every_method_is_at_chance(tmp_path):
+    pairs = load_pairs("scenes")
+    captions = [item.captions for item in pairs.items]
+    random.Random(0).shuffle(captions)
+    items = [
+        replace(item, media={"image": item.media["image"]}, captions=texts)
+        for item, texts in zip(pairs.items, captions, strict=True)
+    ]
+    results = modalign.compare(
+        replace(pairs, items=items), **frozen_towers(), preset="tiny", seeds=1, epochs=4, out=tmp_path
+    )
+    for method in results["methods"].values():
+        low, high = method["intervals"]["mean_recall"]
+        assert low <= results["chance"] <= high
+
+
+def test_the_default_converter_matches_the_default_perceiver(quick):
+    bench = bench_for(quick, **frozen_towers(), preset="fast")
+    sizes = [
+        bench.new_model(bench.spec(name, 16), 0).alignment.fusion.count_parameters() for name in STRATEGIES
+    ]
+    assert sizes[0] == pytest.approx(sizes[1], rel=0.1)

@@ -1,0 +1,115 @@
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.testing import assert_close
+
+from modalign import ModalignError
+from modalign.encoders import Tokens, attention
+from modalign.fusion import Converter, Perceiver, Pool
+from modalign.fusion.cross_attention import CrossAttention
+from modalign.fusion.layout import pool_to_budget
+
+DIMS = {"image": 8, "audio": 6}
+KINDS = [Converter, Perceiver, Pool]
+
+
+def picture(batch=2, count=17):
+    return Tokens.unmasked(torch.randn(batch, count, DIMS["image"]))
+
+
+def clips(lengths):
+    tokens = Tokens.pad([torch.randn(length, DIMS["audio"]) for length in lengths])
+    return Tokens(tokens.values.masked_fill(~tokens.mask[..., None], 99.0), tokens.mask)
+
+
+@pytest.mark.parametrize("kind", [Converter, Perceiver])
+@pytest.mark.parametrize("budget", [2, 5, 16, 64])
+def test_the_budget_is_met_for_one_modality_or_both(kind, budget):
+    fusion = kind(input_dims=DIMS, output_dim=12, num_tokens=budget)
+    image, audio = picture(), clips([3, 40])
+    for inputs in ({"image": image}, {"audio": audio}, {"audio": audio, "image": image}):
+        fused = fusion(inputs)
+        assert fused.values.shape == (2, budget, 12)
+        assert fused.mask.all()
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@given(lengths=st.lists(st.integers(1, 30), min_size=2, max_size=4), budget=st.integers(1, 9))
+def test_an_item_is_the_same_alone_and_in_a_padded_batch(kind, lengths, budget):
+    torch.manual_seed(0)
+    fusion = kind(DIMS, 12, budget).eval()
+    image, audio = picture(len(lengths)), clips(lengths)
+    together = fusion({"image": image, "audio": audio}).values
+    for row, clip in enumerate(audio.rows()):
+        alone = fusion({"audio": Tokens.unmasked(clip[None]), "image": image.select(slice(row, row + 1))})
+        assert_close(alone.values[0], together[row], atol=1e-5, rtol=1e-5)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_masked_picture_tokens_are_ignored(kind):
+    fusion = kind(DIMS, 12, 4).eval()
+    values, mask = picture()
+    mask[0, 11:] = False
+    changed = Tokens(values.masked_fill(~mask[..., None], 50.0), mask)
+    assert_close(fusion({"image": changed}).values, fusion({"image": Tokens(values, mask)}).values)
+
+
+def test_without_a_budget_no_converter_token_sees_another():
+    converter, before = Converter(DIMS, 12), picture(1)
+    after = Tokens(before.values.clone(), before.mask)
+    after.values[0, 3] += 1
+    moved = (converter({"image": after}).values != converter({"image": before}).values).any(-1)
+    assert moved[0].tolist() == [place == 3 for place in range(17)]
+
+
+def test_the_grid_is_pooled_by_region_and_keeps_its_class_token():
+    image = picture(1)
+    pooled = pool_to_budget("image", image, 5).values[0]
+    quarters = image.values[0, 1:].view(2, 2, 2, 2, -1).mean((1, 3)).flatten(0, 1)
+    assert_close(pooled, torch.cat([image.values[0, :1], quarters]))
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@given(budget=st.integers(1, 70))
+def test_condensing_first_changes_nothing(kind, budget):
+    fusion = kind(DIMS, 12, budget)
+    for name, tokens in {"image": picture(count=65), "audio": clips([2, 50])}.items():
+        condensed = fusion.condense(name, tokens)
+        assert_close(fusion({name: condensed}).values, fusion({name: tokens}).values)
+
+
+def test_folded_cross_attention_equals_the_plain_one_with_its_gradients():
+    layer = CrossAttention(DIMS, width=12, heads=3).double()
+    latents = torch.randn(2, 4, 12, dtype=torch.double, requires_grad=True)
+    inputs = {"image": picture(), "audio": clips([3, 9])}
+    inputs = {name: Tokens(values.double(), mask) for name, (values, mask) in inputs.items()}
+
+    def by_head(values):
+        return values.unflatten(-1, (3, -1)).transpose(1, 2)
+
+    keys, values = (
+        by_head(torch.cat([maps[name](tokens.values) for name, tokens in inputs.items()], 1))
+        for maps in (layer.keys, layer.values)
+    )
+    mask = Tokens.join([Tokens(tokens.mask, tokens.mask) for tokens in inputs.values()]).mask
+    mixed, weights = attention(by_head(layer.query(latents)), keys, values, mask[:, None, None])
+    plain = layer.output(mixed.transpose(1, 2).flatten(2))
+    folded, folded_weights = layer(latents, inputs)
+    assert_close((folded, folded_weights), (plain, weights))
+    leaves = [latents, *layer.parameters()]
+    assert_close(*(torch.autograd.grad(output.square().sum(), leaves) for output in (folded, plain)))
+
+
+def test_the_perceiver_knows_where_a_token_lies():
+    perceiver, image = Perceiver(DIMS, 12, 4).eval(), picture(1)
+    flipped = Tokens(torch.cat([image.values[:, :1], image.values[:, 1:].flip(1)], 1), image.mask)
+    assert not torch.allclose(
+        perceiver({"image": image}).values, perceiver({"image": flipped}).values, atol=1e-4
+    )
+
+
+@pytest.mark.parametrize("inputs", [{}, {"video": picture()}, {"audio": picture()}])
+def test_tokens_that_do_not_fit_are_named(inputs):
+    with pytest.raises(ModalignError, match="takes tokens of the widths"):
+        Perceiver(DIMS, 12)(inputs)

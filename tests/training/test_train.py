@@ -1,0 +1,146 @@
+import errno
+import json
+import os
+
+import pytest
+import torch
+from filelock import FileLock
+from torch.testing import assert_close
+
+import modalign
+from modalign import ModalignError
+from modalign.alignment.weights import read_tensors
+from modalign.training import contrastive, loop
+from modalign.training.checkpoint import History
+from modalign.training.embedding import embed_view
+from modalign.training.start import set_start
+from tests.tiny_checkpoints import tiny_checkpoint
+from tests.training.benches import bench_for, frozen_towers, pictures_of, weights_of
+
+
+@pytest.fixture(scope="module")
+def pictures(quick, scenes):
+    return {**quick, **frozen_towers(), "data": pictures_of(scenes)}
+
+
+@pytest.mark.parametrize(
+    ("fault", "at_write"),
+    [(KeyboardInterrupt(), 7), (OSError(errno.ENOSPC, "No space left"), 14), (KeyboardInterrupt(), 25)],
+)
+def test_an_interrupted_run_ends_with_the_same_weights(
+    quick, retrieval_model, tmp_path, monkeypatch, fault, at_write
+):
+    settings = {**quick, "fusion": "perceiver", "rerank": True, "out": tmp_path}
+    writes = iter(range(1, 1000))
+
+    def failing_sync(descriptor):
+        if next(writes) == at_write - 3:
+            raise fault
+
+    with monkeypatch.context() as patch, pytest.raises(type(fault)):
+        patch.setattr(os, "fsync", failing_sync)
+        modalign.train(**settings)
+    with pytest.raises(ModalignError, match="not a finished model"):
+        modalign.load(tmp_path)
+    modalign.train(**settings)
+    assert weights_of(tmp_path) == weights_of(retrieval_model)
+    epochs = [json.loads(line)["epoch"] for line in (tmp_path / "metrics.jsonl").read_text().splitlines()]
+    assert epochs == [0, 0.5, 1, 1.5, 2]
+    assert not [*tmp_path.glob("checkpoint*"), *tmp_path.glob("*.partial")]
+
+
+def test_a_non_finite_loss_stops_and_keeps_the_last_good_checkpoint(quick, tmp_path, monkeypatch):
+    loss = contrastive.Contrastive.loss
+    monkeypatch.setattr(
+        contrastive.Contrastive, "loss", lambda self, items, step: loss(self, items, step) / (step != 2)
+    )
+    with pytest.raises(ModalignError, match="not finite at step 3"):
+        modalign.train(**quick, out=tmp_path)
+    (checkpoint,) = tmp_path.glob("checkpoint*")
+    assert all(tensor.isfinite().all() for tensor in read_tensors(checkpoint).values())
+
+
+def test_a_folder_with_other_contents_is_refused_untouched(quick, retrieval_model, tmp_path):
+    (tmp_path / "config.json").write_text("mine")
+    with pytest.raises(ModalignError, match="already holds other files"):
+        modalign.train(**quick, out=tmp_path)
+    assert [(file.name, file.read_text()) for file in tmp_path.iterdir()] == [("config.json", "mine")]
+    with pytest.raises(ModalignError, match="another run, which differs in: seed"):
+        modalign.train(**quick, rerank=True, seed=5, out=retrieval_model)
+    with FileLock(retrieval_model / ".modalign.lock"), pytest.raises(ModalignError, match="Another modalign"):
+        modalign.train(**quick, rerank=True, out=retrieval_model)
+
+
+def test_the_saved_config_repeats_the_run_and_leaves_the_callers_seed_alone(converter_model, tmp_path):
+    state = torch.get_rng_state()
+    modalign.train(config=converter_model / "config.yaml", out=tmp_path, tensorboard=True)
+    assert weights_of(tmp_path) == weights_of(converter_model)
+    assert torch.equal(torch.get_rng_state(), state)
+    assert list((tmp_path / "tensorboard").glob("events*"))
+
+
+@pytest.mark.parametrize("fusion", ["converter", "perceiver"])
+@pytest.mark.parametrize("start", ["cca", "zero-shot"])
+def test_step_zero_equals_the_closed_form_start(pictures, fusion, start):
+    aligned = dict.fromkeys(("image_encoder", "text_encoder"), str(tiny_checkpoint("siglip")))
+    bench = bench_for(pictures, **(aligned if start == "zero-shot" else {}))
+    embedded = []
+    for method in (fusion, start):
+        model = bench.new_model(bench.spec(method, 4), seed=0)
+        set_start(bench, model)
+        embedded.append([side.vectors for side in embed_view(model, bench.corpus("val"), "image")[:2]])
+    assert_close(*embedded)
+
+
+def test_condensed_and_summarised_features_equal_the_whole_ones(pictures):
+    bench = bench_for(pictures, start="random")
+    model = bench.new_model(bench.spec("converter", 4), seed=0)
+    fast = bench.corpus("val").condensed(model, model.alignment.fusion)
+    whole = type(fast).encode(fast.items, bench.encoders)
+    assert fast.features["image"].bytes < whole.features["image"].bytes
+    both = [[side.vectors for side in embed_view(model, corpus, "image")[:2]] for corpus in (fast, whole)]
+    assert_close(*both, atol=1e-3, rtol=0)
+
+
+def test_tuning_trains_and_saves_only_the_last_layers(pictures, tmp_path, monkeypatch):
+    rising = iter(range(99))
+    monkeypatch.setattr(contrastive.Contrastive, "validate", lambda self: next(rising))
+    model = modalign.train(**pictures, tune_layers=1, out=tmp_path)
+    saved = read_tensors(tmp_path / "model-image.safetensors")
+    original = bench_for(pictures, tune_layers=1).encoders["image"].state_dict()
+    assert saved and len(saved) < len(original) / 2
+    assert any(not torch.equal(tensor, original[name]) for name, tensor in saved.items())
+    assert_close({name: model.encoder("image").state_dict()[name] for name in saved}, saved)
+
+
+def test_the_learning_rate_is_chosen_on_validation(quick, tmp_path):
+    modalign.train(**quick, fusion="pool", learning_rate=[1e-9, 3e-3], out=tmp_path)
+    assert json.loads((tmp_path / "training.json").read_text())["recipe"]["learning_rate"] == 3e-3
+
+
+def test_training_keeps_the_best_validation_and_stops_when_patience_ends(quick, tmp_path, monkeypatch):
+    scores, states = iter([1, 5, 2, 3, 9]), []
+
+    def validate(objective):
+        states.append(objective.model.retrieval.readout.output.bias.clone())
+        return next(scores)
+
+    monkeypatch.setattr(contrastive.Contrastive, "validate", validate)
+    model = modalign.train(**quick, patience=2, out=tmp_path)
+    assert len(states) == 4
+    assert_close(model.retrieval.readout.output.bias, states[1])
+
+
+def test_only_a_gain_replaces_the_start():
+    history = History()
+    assert [history.record(score, 0, True) for score in (7, 7, 8, 8, 6)] == [True, False, True, True, False]
+
+
+def test_all_methods_see_the_same_batches(quick, tmp_path, monkeypatch):
+    batches, step = [], loop.compute_gradients
+    monkeypatch.setattr(
+        loop, "compute_gradients", lambda *given: batches.append(given[1].tolist()) or step(*given)
+    )
+    for fusion in ("pool", "converter"):
+        modalign.train(**quick, fusion=fusion, out=tmp_path / fusion)
+    assert batches[:4] == batches[4:] and sorted(batches[0] + batches[1]) == list(range(64))
