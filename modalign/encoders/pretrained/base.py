@@ -32,7 +32,8 @@ class PretrainedEncoder(Encoder):
         if any(name.startswith("pooler.") for name, _ in self.model.named_parameters()):
             self.model.pooler = None
         accelerate(self.model)
-        if _flash_attention_is_slow(device, self.model.dtype) and self.model.is_backend_compatible():
+        fused = self.model.config._attn_implementation == "sdpa" and self.model.is_backend_compatible()
+        if fused and _flash_attention_is_slow(device, self.model.dtype):
             self.model.set_attn_implementation(BATCHED_PRODUCTS)
         self.to(device).eval()
 
