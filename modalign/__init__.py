@@ -16,7 +16,8 @@ if TYPE_CHECKING:
     from modalign.model import Model
     from modalign.model_folder import load
     from modalign.onnx_export import export
-    from modalign.training.commands import evaluate, train
+    from modalign.training.commands import train
+    from modalign.training.evaluate import evaluate
 
 __all__ = [
     "Index",
@@ -37,7 +38,7 @@ _HOMES = {
     "Index": ("gallery", "Index"),
     "Model": ("model", "Model"),
     "compare": ("comparison.protocol", "compare"),
-    "evaluate": ("training.commands", "evaluate"),
+    "evaluate": ("training.evaluate", "evaluate"),
     "explain": ("explanation", "explain"),
     "export": ("onnx_export", "export"),
     "index": ("gallery", "index"),

@@ -1,22 +1,17 @@
-"""`modalign.train` and `modalign.evaluate`."""
+"""`modalign.train`, and the opening steps that `compare` shares with it."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from modalign import model_folder
 from modalign.datasets import Pairs
 from modalign.errors import ModalignError
 from modalign.model import Model
-from modalign.progress import note
 from modalign.settings import Settings, resolve_settings
 from modalign.training import run_folder
-from modalign.training.corpus import Corpus
-from modalign.training.testing import score
 from modalign.training.trial import run_trial
 from modalign.training.tuning import choose_rate
 from modalign.training.workbench import Workbench, read_pairs
@@ -53,40 +48,3 @@ def train(data: Any = None, *, config: str | Path | None = None, **settings: Any
         with open_run(bench, "train", f"{Path(pairs.name).stem}-{resolved.fusion}") as folder:
             rate = choose_rate(bench, spec, folder / "trials")
             return run_trial(bench, spec, resolved.seed, folder, rate, resolved.init_from).model
-
-
-def evaluate(
-    model: Model | str | Path,
-    data: Any,
-    *,
-    split: str | None = None,
-    beams: int = 1,
-    precision: str = "auto",
-    device: str = "auto",
-    **read_options: Any,
-) -> dict[str, Any]:
-    """Score a model on one split of the data: by default `test`; `all` takes every item."""
-    if not isinstance(model, Model):
-        model = model_folder.load(model, precision=precision, device=device)
-    pairs = read_pairs(data, read_options)
-    split = split or "test"
-    chosen = pairs.items if split == "all" else pairs.split(split)
-    if split in pairs.carved:
-        note(f"Scoring {len(chosen):,} of {len(pairs):,} items. If none was trained on, use --split all.")
-    known = set(model.spec.media)
-    items = [
-        replace(item, media={name: media for name, media in item.media.items() if name in known})
-        for item in chosen
-        if known & set(item.media)
-    ]
-    if not items:
-        raise ModalignError(f"The {split} split of {pairs} has no {' or '.join(model.spec.media)} to score.")
-    if len(items) < len(chosen):
-        note(f"Left out {len(chosen) - len(items):,} items that have no {' or '.join(model.spec.media)}.")
-    present = {modality for item in items for modality in item.media} | {"text"}
-    corpus = Corpus.encode(
-        items, {name: model.encoder(name) for name in model.spec.encoders if name in present}
-    )
-    counts = {"split": split, "items": len(items), "captions": len(corpus.texts), "skipped": pairs.skipped}
-    default_rule = {} if model.spec.language else {"default_rule": model.spec.scoring.rule}
-    return {**score(model, corpus, beams).figures, **default_rule, **counts}

@@ -1,6 +1,5 @@
 """Training one model into one folder."""
 
-import json
 import time
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -10,7 +9,6 @@ from modalign import distributed, model_folder
 from modalign.alignment.rerankers import build_reranker
 from modalign.alignment.spec import ModelSpec
 from modalign.model import Model
-from modalign.storage import write_text
 from modalign.training.calibration import calibrate_correction, calibrate_reranking
 from modalign.training.captioning import Captioning
 from modalign.training.contrastive import Contrastive
@@ -18,11 +16,10 @@ from modalign.training.loop import fit, seed_torch
 from modalign.training.matching import Matching
 from modalign.training.metrics_log import MetricsLog
 from modalign.training.recipe import plan
+from modalign.training.record import read_record, write_record
 from modalign.training.standardising import fit_token_norms
 from modalign.training.start import inherit, load_donor, set_start
 from modalign.training.workbench import Workbench
-
-RECORD_FILE = "training.json"
 
 
 @dataclass(frozen=True)
@@ -45,14 +42,14 @@ def run_trial(
     if not distributed.from_first_process((folder / model_folder.CONFIG_FILE).exists()):
         model, record = _train(bench, spec, seed, folder, rate, init_from)
         if distributed.rank() == 0:
-            write_text(folder / RECORD_FILE, json.dumps(record, indent=2) + "\n")
+            write_record(folder, record, bench.pairs.split("train"))
             model_folder.save(model, folder)
         distributed.barrier()
     for checkpoint in folder.glob("checkpoint-*"):
         checkpoint.unlink(missing_ok=True)
     model = model_folder.load(folder, precision=bench.settings.precision, device=str(bench.device))
     model.towers.update(bench.frozen_towers)
-    return Trial(model, json.loads((folder / RECORD_FILE).read_bytes()))
+    return Trial(model, read_record(folder))
 
 
 def _train(

@@ -1,0 +1,64 @@
+"""`modalign.evaluate`."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from modalign import model_folder
+from modalign.datasets import Item, Pairs
+from modalign.errors import ModalignError
+from modalign.model import Model
+from modalign.progress import note
+from modalign.training.corpus import Corpus
+from modalign.training.record import unseen_in_training
+from modalign.training.testing import score
+from modalign.training.workbench import read_pairs
+
+
+def evaluate(
+    model: Model | str | Path,
+    data: Any,
+    *,
+    split: str = "test",
+    beams: int = 1,
+    precision: str = "auto",
+    device: str = "auto",
+    **read_options: Any,
+) -> dict[str, Any]:
+    """Score a model on one split of the data, or on `all` of it.
+
+    Except with `split="train"`, items that the model was trained on are left out.
+    """
+    if not isinstance(model, Model):
+        model = model_folder.load(model, precision=precision, device=device)
+    pairs = read_pairs(data, read_options)
+    items = _items_to_score(model, pairs, split)
+    present = {modality for item in items for modality in item.media} | {"text"}
+    corpus = Corpus.encode(
+        items, {name: model.encoder(name) for name in model.spec.encoders if name in present}
+    )
+    counts = {"split": split, "items": len(items), "captions": len(corpus.texts), "skipped": pairs.skipped}
+    default_rule = {} if model.spec.language else {"default_rule": model.spec.scoring.rule}
+    return {**score(model, corpus, beams).figures, **default_rule, **counts}
+
+
+def _items_to_score(model: Model, pairs: Pairs, split: str) -> list[Item]:
+    chosen = pairs.items if split == "all" else pairs.split(split)
+    if split in pairs.carved:
+        note(
+            f"Scoring {len(chosen):,} of {len(pairs):,} items. For all that are new to the model: --split all"
+        )
+    known, wanted = set(model.spec.media), " or ".join(model.spec.media)
+    readable = [
+        replace(item, media={name: media for name, media in item.media.items() if name in known})
+        for item in chosen
+        if known & set(item.media)
+    ]
+    if len(readable) < len(chosen):
+        note(f"Left out {len(chosen) - len(readable):,} items that have no {wanted}.")
+    items = readable if split == "train" else unseen_in_training(model.folder, readable)
+    if len(items) < len(readable):
+        note(f"Left out {len(readable) - len(items):,} items that the model was trained on.")
+    if not items:
+        raise ModalignError(f"The {split} split of {pairs} has no {wanted} that is new to the model.")
+    return items

@@ -1,0 +1,31 @@
+from dataclasses import replace
+
+import pytest
+
+import modalign
+from modalign import ModalignError
+from modalign.datasets import load_pairs
+
+
+def test_items_that_the_model_trained_on_never_count_as_test_items(retrieval_model, scenes, capsys):
+    pairs = load_pairs(scenes)
+    leaked = [replace(item, split="test") for item in pairs.split("train")[:5]]
+    figures = modalign.evaluate(retrieval_model, replace(pairs, items=pairs.split("test") + leaked))
+    assert figures == modalign.evaluate(retrieval_model, pairs)
+    assert "Left out 5 items that the model was trained on" in capsys.readouterr().err
+    with pytest.raises(ModalignError, match="new to the model"):
+        modalign.evaluate(retrieval_model, replace(pairs, items=leaked))
+    counts = {
+        split: modalign.evaluate(retrieval_model, pairs, split=split)["items"] for split in ("train", "all")
+    }
+    assert counts == {"train": 64, "all": 32}
+
+
+def test_a_model_of_two_media_scores_data_with_one(retrieval_model, scenes):
+    pairs = load_pairs(scenes)
+    sounds = replace(
+        pairs, items=[replace(item, media={"audio": item.media["audio"]}) for item in pairs.items]
+    )
+    figures = modalign.evaluate(retrieval_model, sounds)
+    assert "image_to_text" not in figures
+    assert figures["audio_to_text"] == modalign.evaluate(retrieval_model, pairs)["audio_to_text"]
