@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from modalign.datasets.limits import MAX_CLIP_FRAMES, MAX_CLIP_SECONDS, MAX_SAMPLE_RATE
 from modalign.datasets.media import Media, as_array, as_media
+from modalign.datasets.sound_length import check_whole
 from modalign.errors import ModalignError
 
 if TYPE_CHECKING:
@@ -74,9 +75,12 @@ def _decode(content: Path | bytes) -> Iterator[tuple["np.ndarray", int]]:
             # soundfile seeks after each read of a seekable file, which restarts the MP3 decoder
             # with a click, and fails at the true end of a FLAC whose header claims more.
             sound.seekable = lambda: False
+            frames = 0
             # Blocks, because one `read()` allocates whatever the header claims.
             while len(block := sound.read(BLOCK_SAMPLES // sound.channels, "float32", always_2d=True)):
+                frames += len(block)
                 yield block.mean(axis=1), rate
+            check_whole(content, sound, frames)
     except soundfile.LibsndfileError as error:
         raise ValueError(
             f"{error.error_string.rstrip('.')}. WAV, FLAC, MP3 and Ogg are read; convert other kinds, "

@@ -78,3 +78,33 @@ def test_headers_that_claim_too_much_give_a_bounded_read():
 def test_refusals_name_the_file_and_the_cause(tmp_path, content, message):
     with pytest.raises(ModalignError, match=f"clip.m4a.*{message}|clip.m4a {message}"):
         load_audio(write(tmp_path / "clip.m4a", content))
+
+
+NOISE = np.random.default_rng(0).normal(0, 0.1, 64_000)
+ID3_TAG = b"ID3\3\0\0\0\0\1\0" + bytes(128)
+
+
+def without_length_tag(mp3):
+    return mp3.replace(b"Xing", bytes(4), 1).replace(b"Info", bytes(4), 1)
+
+
+@pytest.mark.parametrize("format", ["WAV", "RF64", "W64", "AIFF", "AU", "MP3", "OGG"])
+def test_a_truncated_clip_is_refused(tmp_path, format):
+    data = (ID3_TAG if format == "MP3" else b"") + sound(NOISE, format=format)
+    assert len(NOISE) == len(load_audio(data)) <= len(load_audio(data + b"TAG" + bytes(125)))
+    with pytest.raises(ModalignError, match="cut.*truncated after"):
+        load_audio(write(tmp_path / "cut", data[: len(data) * 3 // 4]))
+
+
+def test_harmless_flaws_in_the_length_are_accepted():
+    ogg = sound(NOISE, format="OGG")
+    constant_rate = sound(NOISE, format="MP3", bitrate_mode="CONSTANT", compression_level=0.5)
+    for data in (sound(NOISE)[:-44], ogg[: ogg.rindex(b"OggS")], without_length_tag(constant_rate)):
+        assert len(load_audio(data)) > 0.8 * len(NOISE)
+
+
+def test_a_clip_that_the_decoder_would_stop_early_is_refused(tmp_path):
+    mp3, chained_ogg = sound(NOISE, format="MP3"), sound(format="OGG") + sound(format="OGG")
+    for data in (without_length_tag(mp3), mp3 + mp3, mp3 + ID3_TAG + mp3, chained_ogg):
+        with pytest.raises(ModalignError, match="only its first.*ffmpeg -i"):
+            load_audio(write(tmp_path / "clip", data))
