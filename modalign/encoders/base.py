@@ -1,7 +1,6 @@
 """The contract of every encoder: raw input in, `Tokens` out, preprocessing included."""
 
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from itertools import chain
 from pathlib import Path
 from typing import Any, Self
@@ -11,6 +10,7 @@ from torch import Tensor, nn
 
 from modalign.encoders.batching import as_list, length_buckets
 from modalign.encoders.examples import example_inputs
+from modalign.encoders.prefetching import prefetch_chunks
 from modalign.encoders.tokens import Tokens
 from modalign.registry import Registry
 
@@ -27,7 +27,7 @@ class Encoder(nn.Module):
     batch_elements: int = 2**18
     """Prepared numbers per batch on a CPU. About a thousand tokens stay within its caches."""
     chunk_size: int = 64
-    """Inputs that are decoded, sorted by length and cached together on a CPU."""
+    """Inputs that are decoded, sorted by length and cached together on a CPU; fewer if they are large."""
 
     def prepare(self, raw: Any) -> Tensor:
         """One raw input -> a tensor [L, ...] on the CPU. Only L may differ between inputs."""
@@ -93,16 +93,7 @@ class Encoder(nn.Module):
 
     def prepare_chunks(self, raws: Sequence[Any], size: int) -> Iterator[list[Tensor]]:
         """Prepare in threads, one chunk ahead, so that decoding runs beside compute."""
-        threads = torch.get_num_threads()
-        pool = ThreadPoolExecutor(threads)
-        try:
-            ahead = pool.map(self.prepare, raws[:size])
-            for start in range(size, len(raws) + size, size):
-                ready = list(ahead)
-                ahead = pool.map(self.prepare, raws[start : start + size])
-                yield ready
-        finally:
-            pool.shutdown(cancel_futures=True)
+        return prefetch_chunks(self.prepare, raws, size)
 
 
 ENCODERS: Registry[Encoder] = Registry("encoder", "modalign.encoders")

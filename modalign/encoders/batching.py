@@ -1,5 +1,6 @@
 """How inputs are grouped: into a list, into batches of like length, and into windows."""
 
+import io
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from numbers import Real
 from typing import Any
@@ -13,14 +14,15 @@ from modalign.encoders.tokens import Tokens
 
 MAX_PADDING_SHARE = 0.2
 MAX_CHANNELS = 8
+_ITERABLE_SINGLES = str | bytes | bytearray | memoryview | io.IOBase | Mapping
 
 
 def as_list(raws: Any, modality: str = "") -> list[Any]:
     """Tell one input from a collection of them: a bare string is one item, not its characters."""
     if isinstance(raws, np.ndarray | Tensor):
         return list(raws) if _is_batch(raws, modality) else [raws]
-    is_clip = isinstance(raws, tuple) and len(raws) == 2 and isinstance(raws[1], Real)
-    if is_clip or isinstance(raws, str | bytes | bytearray | Mapping) or not hasattr(raws, "__iter__"):
+    is_clip = isinstance(raws, tuple) and len(raws) == 2 and any(isinstance(part, Real) for part in raws)
+    if is_clip or isinstance(raws, _ITERABLE_SINGLES) or not hasattr(raws, "__iter__"):
         return [raws]
     return list(raws)
 

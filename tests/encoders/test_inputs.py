@@ -1,3 +1,5 @@
+import io
+
 import numpy as np
 import pytest
 import torch
@@ -6,6 +8,7 @@ from torch.testing import assert_close
 
 from modalign.encoders import TextEncoder
 from modalign.encoders.batching import as_list
+from modalign.encoders.prefetching import MAX_MEAN_ELEMENTS, QUEUED_PER_THREAD, prefetch_chunks
 from modalign.errors import ModalignError
 from tests.encoders.samples import RATE, SAMPLES, kinds_of, new_encoder, noise, tiny_encoder
 
@@ -100,10 +103,33 @@ def test_more_inputs_than_a_chunk_keep_their_order():
     assert_close(encoder.encode(iter(SAMPLES["audio"])).rows(), alone, atol=1e-5, rtol=1e-5)
 
 
+def test_large_inputs_make_smaller_chunks_and_few_are_prepared_ahead():
+    started = []
+
+    def prepare(length):
+        started.append(length)
+        return torch.zeros(1).expand(length)
+
+    chunks = prefetch_chunks(prepare, [1] * 64 + [32 * MAX_MEAN_ELEMENTS] * 1000, 64)
+    assert [len(next(chunks)) for _ in range(3)] == [64, 2, 2]
+    chunks.close()
+    assert len(started) <= 70 + QUEUED_PER_THREAD * torch.get_num_threads()
+
+
+def test_the_chunks_before_a_bad_input_are_still_given():
+    chunks = prefetch_chunks(torch.zeros, [1, 1, -1, 1], 2)
+    assert len(next(chunks)) == 2
+    with pytest.raises(RuntimeError):
+        next(chunks)
+
+
 @pytest.mark.parametrize(
     ("raws", "modality", "count"),
     [
         (b"bytes", "image", 1),
+        (io.BytesIO(b"an open\nfile"), "image", 1),
+        (memoryview(b"bytes"), "image", 1),
+        ((RATE, np.zeros(100)), "audio", 1),
         (np.zeros((8, 8, 3)), "image", 1),
         (torch.zeros(5, 3, 8, 8), "image", 5),
         ((np.zeros(100), RATE), "audio", 1),
