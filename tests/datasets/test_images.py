@@ -71,6 +71,24 @@ def test_colours_are_what_a_viewer_shows_on_white(kind):
     assert image.mode == "RGB" and image.getpixel((0, 0)) == colour
 
 
+def grey_ink_profile():
+    """An ICC profile of a press that prints middle grey (L* 53.7) with any ink, and black with all four."""
+    curve = bytes(range(256))
+    matrix = struct.pack(">9i", *(np.eye(3, dtype=int).ravel() << 16))
+    corners = bytes([255, 128, 128] + [137, 128, 128] * 14 + [0, 128, 128])
+    table = b"mft1" + bytes([0, 0, 0, 0, 4, 3, 2, 0]) + matrix + curve * 4 + corners + curve * 3
+    header = struct.pack(">I4xI12s12x4s88x", 144 + len(table), 0x0210_0000, b"prtrCMYKLab ", b"acsp")
+    return header + struct.pack(">I4sII", 1, b"A2B0", 144, len(table)) + table
+
+
+@pytest.mark.parametrize("format", ["JPEG", "TIFF"])
+@pytest.mark.parametrize(("ink", "colour"), [((255, 0, 0, 0), GREY), ((0, 0, 0, 0), WHITE)])
+def test_cmyk_goes_through_its_profile(format, ink, colour):
+    data = encoded(filled("CMYK", ink), format, icc_profile=grey_ink_profile())
+    for source in (data, Image.open(io.BytesIO(data))):
+        assert load_image(source).getpixel((0, 0)) == pytest.approx(colour, abs=2)
+
+
 @pytest.mark.parametrize("size", [(1, 1), (1, 3000), (3000, 1)])
 def test_tiny_and_narrow(size):
     assert load_image(encoded(Image.new("RGB", size), "JPEG"), min_side=224).size == size

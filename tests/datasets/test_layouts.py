@@ -200,6 +200,11 @@ def test_a_modality_of_ones_own(tmp_path):
     assert pickle.loads(pickle.dumps(pairs)).fingerprint == pairs.fingerprint
 
 
+def test_a_missing_file_of_ones_own_modality_is_named_up_front(tmp_path):
+    with pytest.raises(ModalignError, match="line 2.*absent.npy does not exist"):
+        load_pairs(write(tmp_path / "p.csv", "series,text\nabsent.npy,x"), media_columns={"sensor": "series"})
+
+
 def test_hugging_face_data_sets():
     datasets = pytest.importorskip("datasets")
     features = datasets.Features(
