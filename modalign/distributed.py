@@ -1,6 +1,7 @@
 """Many processes under torchrun. With one process, everything here does nothing."""
 
 import os
+from collections.abc import Iterable
 from datetime import timedelta
 from typing import Any
 
@@ -49,6 +50,13 @@ def sum_over_processes(tensors: list[Tensor]) -> None:
         dist.all_reduce(flat)
         for tensor, total in zip(tensors, flat.split([tensor.numel() for tensor in tensors]), strict=True):
             tensor.copy_(total.view_as(tensor))
+
+
+def copy_from_first_process(tensors: Iterable[Tensor]) -> None:
+    """Unlike machines may solve for unlike starts, and after that only gradients are exchanged."""
+    if world_size() > 1:
+        for tensor in tensors:
+            dist.broadcast(tensor, 0)
 
 
 def from_first_process(value: Any) -> Any:

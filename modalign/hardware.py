@@ -15,7 +15,9 @@ PRECISIONS = ("auto", "float32", "bfloat16")
 def choose_device(name: str | torch.device = "auto") -> torch.device:
     """`auto` is this process's GPU where CUDA works, and otherwise the CPU."""
     if name == "auto":
-        name = f"cuda:{os.environ.get('LOCAL_RANK', 0)}" if torch.cuda.is_available() else "cpu"
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    if name == "cuda" and "LOCAL_RANK" in os.environ:
+        name = f"cuda:{os.environ['LOCAL_RANK']}"
     try:
         return torch.empty(0, device=name).device
     except (RuntimeError, AssertionError) as error:

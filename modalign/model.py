@@ -13,7 +13,8 @@ from modalign.alignment.network import CaptionAlignment, RetrievalAlignment, bui
 from modalign.alignment.rerankers import build_reranker
 from modalign.alignment.spec import ModelSpec
 from modalign.alignment.weights import load_own_state, own_state, read_tensors
-from modalign.datasets import modality_of
+from modalign.datasets import as_media, modality_of
+from modalign.datasets.modality import detect_modality
 from modalign.encoders import Encoder, Tokens, load_encoder
 from modalign.encoders.batching import as_list, length_buckets
 from modalign.errors import ModalignError
@@ -146,24 +147,18 @@ class Model:
             chain.from_iterable(self.encoder(modality).stream(given)) for modality, given in raws.items()
         ]
         total = max(counts.values())
-        chunk_size = min(self.encoder(modality).chunk_size for modality in raws)
         items = zip(*streams, strict=True)
+        start = 0
         with progress(f"Encoding {' and '.join(raws)}", total) as advance:
-            for start in range(0, total, chunk_size):
-                chunk = [next(items) for _ in range(min(chunk_size, total - start))]
-                longest = [max(item, key=len) for item in chunk]
-                for members in length_buckets(longest, FUSION_BATCH_ELEMENTS):
-                    yield (
-                        [start + member for member in members],
-                        {
-                            modality: Encoded.of(
-                                modality, Tokens.pad([chunk[member][column] for member in members])
-                            )
-                            for column, modality in enumerate(raws)
-                        },
-                    )
+            while chunk := _take_items(items):
+                for members in length_buckets([max(item, key=len) for item in chunk], FUSION_BATCH_ELEMENTS):
+                    columns = zip(raws, zip(*(chunk[member] for member in members), strict=True), strict=True)
+                    batch = {
+                        name: Encoded.of(name, Tokens.pad(rows).to(self.device)) for name, rows in columns
+                    }
+                    yield [start + member for member in members], batch
+                start += len(chunk)
                 advance(len(chunk))
-        next(items, None)  # Lets the encoders finish, and give their notes.
 
     @staticmethod
     def similarity(first: Any, second: Any) -> Tensor:
@@ -242,11 +237,23 @@ class Model:
         raws = as_list(files, default)
         places: dict[str, list[int]] = {}
         for place, raw in enumerate(raws):
-            by_form = (
-                modality_of(raw) if isinstance(raw, str | Path) else "audio" if type(raw) is tuple else None
-            )
-            places.setdefault(modality or by_form or default, []).append(place)
+            if modality or len(self.spec.media) == 1:
+                kind = modality or (isinstance(raw, str | Path) and modality_of(raw)) or default
+            else:
+                kind = detect_modality(as_media(raw))
+            places.setdefault(kind, []).append(place)
         return [(group, {name: [raws[place] for place in group]}) for name, group in places.items()]
+
+
+def _take_items(items: Iterator[tuple[Tensor, ...]]) -> list[tuple[Tensor, ...]]:
+    """The next items' tokens, up to about one batch's worth."""
+    chunk, elements = [], 0
+    for item in items:
+        chunk.append(item)
+        elements += sum(tokens.numel() for tokens in item)
+        if elements >= FUSION_BATCH_ELEMENTS:
+            break
+    return chunk
 
 
 def _in_order(by_place: dict[int, Any]) -> list[Any]:

@@ -24,6 +24,7 @@ QUERIES_FILE = "model-training-queries.safetensors"
 
 def load(name: str | Path, *, precision: str = "auto", device: str = "auto") -> Model:
     """Open a trained model, or an already aligned one such as SigLIP, by folder or Hugging Face id."""
+    name = Path(name).expanduser() if str(name).startswith("~") else name
     folder = Path(name).resolve() if Path(name).is_dir() else download(str(name))
     if _is_transformers_model(folder):
         return Model(_zero_shot_spec(Checkpoint(name)), choose_device(device), precision)

@@ -22,6 +22,8 @@ from tests.tiny_checkpoints import tiny_checkpoint
 ROOT = Path(__file__).parents[1]
 BLOCK = re.compile(r"^```(python|sh|yaml)\n(.*?)^```", re.MULTILINE | re.DOTALL)
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+# The export tests run that page's samples, and use what they make.
+WITH_SAMPLES = [page for page in PAGES if BLOCK.search(page.read_text()) and page.name != "export.md"]
 STAND_INS = {
     "dinov2": "dinov2",
     "sentence-transformers/": "bert",
@@ -71,9 +73,7 @@ def commands(block):
             yield words[words.index("modalign") + 1 :]
 
 
-@pytest.mark.parametrize(
-    "page", [page for page in PAGES if BLOCK.search(page.read_text())], ids=lambda page: page.name
-)
+@pytest.mark.parametrize("page", WITH_SAMPLES, ids=lambda page: page.name)
 def test_the_samples_run(workspace, page):
     names = {}
     for language, block in BLOCK.findall(page.read_text()):

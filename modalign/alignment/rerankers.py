@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from modalign.alignment.heads import Standardise, feed_forward
-from modalign.alignment.spec import ModelSpec
+from modalign.alignment.spec import ModelSpec, RerankerKind
 from modalign.encoders import Tokens
 from modalign.encoders.attention import attention, masked_softmax
 from modalign.fusion import Converter
@@ -19,7 +19,7 @@ from modalign.fusion import Converter
 WIDTH = 128
 MEDIA_TOKENS = 16
 LATENTS = 4
-RERANKER_OF_FUSION = {"converter": "late-interaction", "perceiver": "matching"}
+RERANKER_OF_FUSION: dict[str, RerankerKind] = {"converter": "late-interaction", "perceiver": "matching"}
 
 
 class Reranker(nn.Module):

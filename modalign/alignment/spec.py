@@ -5,11 +5,13 @@ from typing import Any, Literal
 
 from modalign.encoders.loading import EncoderSpec
 
-CLOSED_FORM = ("cca", "zero-shot")
 JOINT_VIEW = "joint"
 
 Start = Literal["cca", "aligned", "random"]
+RerankerKind = Literal["late-interaction", "matching"]
 Rule = Literal["cosine", "corrected", "reranked"]
+
+CLOSED_FORM: dict[str, Start] = {"cca": "cca", "zero-shot": "aligned"}  # Methods that are just a start.
 
 
 @dataclass(frozen=True)
@@ -42,7 +44,7 @@ class ModelSpec:
     num_tokens: int | None = None
     fusion_options: dict[str, Any] = field(default_factory=dict)
     language: LanguageSpec | None = None
-    reranker: Literal["late-interaction", "matching"] | None = None
+    reranker: RerankerKind | None = None
     scoring: Scoring = Scoring()
 
     def __post_init__(self) -> None:

@@ -11,7 +11,10 @@ from modalign.storage import atomic_path
 
 
 def write_tensors(path: Path, tensors: dict[str, Tensor]) -> None:
-    content = save({name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()})
+    # Copies, because safetensors refuses tied weights.
+    content = save(
+        {name: tensor.detach().to("cpu", copy=True).contiguous() for name, tensor in tensors.items()}
+    )
     with atomic_path(path) as partial:
         partial.write_bytes(content)
 

@@ -34,7 +34,9 @@ def _advice(error: Exception) -> str | None:
     if isinstance(error, ModalignError):
         return str(error)
     if is_out_of_memory(error):
-        return "out of memory. Close other programs, or try a smaller --batch-size, --preset fast or --device cpu."
+        return (
+            "out of memory. Close other programs, or try smaller encoders or --batch-size, with a new --out."
+        )
     if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
         return f"the disk is full ({error}). Make room; `modalign cache` shows what the cache takes. {RESUME}"
     return str(error) if isinstance(error, OSError) else None

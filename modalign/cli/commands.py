@@ -73,7 +73,7 @@ def caption(
     """Write a caption for each file."""
     loaded = modalign.load(model, precision=precision, device=device)
     if together:
-        media: dict[str, list[str]] = {}
+        media: dict[str, Any] = {}
         for file in files:
             media.setdefault(modality_of(file) or loaded.spec.media[0], []).append(file)
         captions = loaded.caption(**media, **options)

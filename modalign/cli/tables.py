@@ -33,10 +33,7 @@ def evaluation_table(figures: dict[str, Any]) -> Rows:
             [name, *(f"{scores[metric]:.2f}" for metric in CAPTION_METRICS)] for name, scores in given.items()
         ]
         return [["given", *CAPTION_METRICS.values()], *body]
-    rules = {
-        "cosine": figures,
-        **{rule: figures[rule] for rule in ("corrected", "reranked") if rule in figures},
-    }
+    rules = {"cosine": figures} | {rule: figures.get(rule, {}) for rule in ("corrected", "reranked")}
     body = [
         [f"{direction}, {rule}", *(f"{value:.1f}" for value in scores.values())]
         for rule, directions in rules.items()

@@ -10,6 +10,7 @@ import torch
 
 from modalign import distributed
 from modalign.alignment.spec import CLOSED_FORM, ModelSpec
+from modalign.comparison.costs import measure_costs
 from modalign.comparison.examples import choose_examples
 from modalign.comparison.report import write_report
 from modalign.comparison.tables import Run, differences, method_row
@@ -22,6 +23,7 @@ from modalign.progress import note
 from modalign.settings import Settings, flag, resolve_settings
 from modalign.storage import write_text
 from modalign.training.commands import open_run, settings_and_pairs
+from modalign.training.specs import is_aligned_pair
 from modalign.training.testing import score
 from modalign.training.trial import Trial, run_trial
 from modalign.training.tuning import choose_rate
@@ -62,9 +64,7 @@ def compare(data: Any = None, *, config: str | Path | None = None, **settings: A
             test = bench.corpus("test")
             runs: dict[int, dict[str, list[Run]]] = {budget: {} for budget in budgets}
             for (method, budget), seeds in trials.items():
-                runs[budget][method] = [
-                    Run(trial, score(trial.model, test, resolved.beams)) for trial in seeds
-                ]
+                runs[budget][method] = [_scored(bench, trial) for trial in seeds]
             results = _results(bench, runs, main_budget, folder)
             write_text(folder / "results.json", json.dumps(results, indent=2) + "\n")
             write_report(folder / "report.html", results, choose_examples(runs[main_budget], test))
@@ -75,7 +75,7 @@ def _methods(bench: Workbench) -> list[str]:
     methods = bench.settings.methods
     if bench.language_model:  # The language model is the cost, and the control is the wrong media.
         return list(dict.fromkeys(methods or STRATEGIES))
-    zero_shot = ["zero-shot"] if bench.start == "aligned" else []
+    zero_shot = ["zero-shot"] if is_aligned_pair(bench.encoder_specs) else []
     return list(dict.fromkeys([*(methods or (*STRATEGIES, *CONTROLS)), *zero_shot]))
 
 
@@ -87,11 +87,18 @@ def _train_seeds(bench: Workbench, spec: ModelSpec, folder: Path, main: bool) ->
     for seed in range(settings.seed, settings.seed + (1 if closed_form else settings.seeds)):
         other = folder / "trials" / f"{spec.fusion}-tokens{spec.num_tokens}-seed{seed}"
         place = folder / spec.fusion if main and not trials else other
-        trials.append(run_trial(bench, spec, seed, place, rate, None if closed_form else settings.init_from))
+        trials.append(run_trial(bench, spec, seed, place, rate))
         record = trials[-1].record
         validation = f", validation {record['validation']:.2f}" if "validation" in record else ""
         note(f"{spec.fusion}, seed {seed}: {record['seconds']:.0f} s{validation}")
     return trials
+
+
+def _scored(bench: Workbench, trial: Trial) -> Run:
+    test = bench.corpus("test")
+    run = Run(trial, score(trial.model, test, bench.settings.beams), measure_costs(trial.model, test))
+    trial.model.towers = bench.frozen_towers  # A trained tower can be large, and loads again if needed.
+    return run
 
 
 def _results(
@@ -101,7 +108,7 @@ def _results(
     metric = "cider" if bench.language_model else "mean_recall"
     tables = {
         budget: {
-            "methods": {method: method_row(seeds, test) for method, seeds in by_method.items()},
+            "methods": {method: method_row(seeds) for method, seeds in by_method.items()},
             "differences": differences(by_method, metric),
         }
         for budget, by_method in runs.items()

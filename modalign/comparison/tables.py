@@ -4,9 +4,8 @@ from itertools import combinations
 from statistics import fmean
 from typing import Any, NamedTuple
 
-from modalign.comparison.costs import measure_costs
+from modalign.comparison.verdict import BASELINES
 from modalign.evaluation import Statistic, difference, estimate
-from modalign.training.corpus import Corpus
 from modalign.training.testing import Scores
 from modalign.training.trial import Trial
 
@@ -14,17 +13,22 @@ from modalign.training.trial import Trial
 class Run(NamedTuple):
     trial: Trial
     scores: Scores
+    costs: dict[str, Any]
 
 
-def method_row(runs: list[Run], test: Corpus) -> dict[str, Any]:
+def method_row(runs: list[Run]) -> dict[str, Any]:
     records = [run.trial.record for run in runs]
     intervals = {
         name: estimate([run.scores.statistics[name] for run in runs]) for name in runs[0].scores.statistics
     }
+    figures = _mean([run.scores.figures for run in runs])
+    if "reranked" in figures:
+        figures["reranked"] |= _mean([record["reranker"] for record in records])
     return {
-        **_mean([run.scores.figures for run in runs]),
+        **figures,
         "intervals": {name: [interval.low, interval.high] for name, interval in intervals.items()},
-        **measure_costs(runs[0].trial.model, test),
+        **runs[0].costs,
+        "inference_ms": min(run.costs["inference_ms"] for run in runs),
         "train_seconds": fmean(record["seconds"] for record in records),
         "best_epoch": records[0].get("best_epoch"),
         "seeds": [{"seed": run.trial.record["seed"], **run.scores.figures} for run in runs],
@@ -40,7 +44,9 @@ def _mean(figures: list[Any]) -> Any:
 
 def differences(runs: dict[str, list[Run]], metric: str) -> dict[str, Any]:
     """Every pair of methods and, for captions, each method against itself given the wrong media."""
-    ordered = sorted(runs, key=lambda method: (method != "converter", method != "perceiver"))
+    ordered = sorted(
+        runs, key=lambda method: (method != "converter", method != "perceiver", method in BASELINES)
+    )
     statistics = {method: [run.scores.statistics for run in runs[method]] for method in ordered}
     pairs = [(first, second, statistics[second]) for first, second in combinations(ordered, 2)]
     if metric == "cider":

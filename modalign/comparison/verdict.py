@@ -80,10 +80,9 @@ def _weak_strategies(results: Results) -> Iterator[str]:
                 "zero-shot": "training has shown no gain over using the encoders as they are",
             }.get(baseline, "this run shows no gain over that simpler method")
             yield f"{subject} not measurably beat {description}, so {meaning}."
-    start = "closed-form start" if results["objective"] == "retrieval" else "start"
     for name, row in strategies.items():
         if row["curves"] and row["best_epoch"] == 0:
-            yield f"Training never improved the {name} on the validation split, so it equals its {start}."
+            yield f"Training never improved the {name} on the validation split, so it equals its untrained start."
 
 
 def _fails_to_beat(results: Results, name: str, baseline: str) -> bool:
@@ -113,6 +112,8 @@ def _limits_of_the_test(results: Results) -> Iterator[str]:
             "With one seed, the intervals cover the choice of test items but leave out the luck of "
             "training, so they are too narrow. Use --seeds 3 before relying on a small gap."
         )
+    elif results["settings"].get("init_from"):
+        yield "All seeds start from one trained model, so the intervals leave out the luck of its training."
     if (items := data["items"]["test"]) < SMALL_TEST_SPLIT:
         yield (
             f"The test split has only {items} items. The intervals are wide and approximate, can miss "

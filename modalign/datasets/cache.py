@@ -4,6 +4,7 @@ import hashlib
 import json
 import shutil
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -37,15 +38,22 @@ class _Opened(Sequence[Any]):
         return entry if isinstance(entry, str) else entry.open()
 
 
-def cached_features(encoder: Encoder, inputs: Sequence[Media | str]) -> Features:
-    """The output of `encoder.precompute` for each input, encoding only what is not cached yet."""
+def cached_features(encoder: Encoder, inputs: Sequence[Media | str], shared: bool = False) -> Features:
+    """The output of `encoder.precompute` for each input, encoding only what is not cached yet.
+
+    With `shared`, all of torchrun's processes make this call, and divide the work.
+    """
     identity = encoder.cache_identity()
     if identity is None:
-        return temporary_features(_encode(encoder, inputs), features_root())
+        with _encoding(encoder, inputs) as chunks:
+            # A trainable encoder's rows are its raw inputs, which half precision may not hold.
+            return temporary_features(
+                chunks, features_root(), torch.float32 if encoder.trainable else torch.half
+            )
     store = open_store(identity)
     keys = [content_key(entry) for entry in inputs]
     by_key = dict(zip(keys, inputs, strict=True))
-    if distributed.world_size() > 1:
+    if shared and distributed.world_size() > 1:
         _fill(store, encoder, dict(list(by_key.items())[distributed.rank() :: distributed.world_size()]))
         distributed.barrier()
     _fill(store, encoder, by_key)  # After sharing, this finds work only where disks are not shared.
@@ -66,24 +74,32 @@ def _fill(store: FeatureStore, encoder: Encoder, inputs: dict[bytes, Media | str
     known = store.places()
     keys = [key for key in inputs if key not in known]
     done = 0
-    for entries in _encode(encoder, [inputs[key] for key in keys]):
-        if not done:
-            _announce_size(store, encoder, entries, len(keys))
-        store.append(keys[done : done + len(entries)], entries)
-        done += len(entries)
+    with _encoding(encoder, [inputs[key] for key in keys]) as chunks:
+        for entries in chunks:
+            if not done:
+                _announce_size(store, encoder, entries, len(keys))
+            store.append(keys[done : done + len(entries)], entries)
+            done += len(entries)
 
 
-def _encode(encoder: Encoder, inputs: Sequence[Media | str]) -> Iterator[list[Tensor]]:
+@contextmanager
+def _encoding(encoder: Encoder, inputs: Sequence[Media | str]) -> Iterator[Iterator[list[Tensor]]]:
+    """Chunks of encoded inputs. The block, not the generator, owns the state that an error must undo."""
     with torch.no_grad(), progress(f"Encoding {encoder.modality}", len(inputs)) as advance:
-        for entries in encoder.eval().stream(_Opened(inputs), precompute=True):
-            yield entries
-            advance(len(entries))
+
+        def chunks() -> Iterator[list[Tensor]]:
+            for entries in encoder.eval().stream(_Opened(inputs), precompute=True):
+                yield entries
+                advance(len(entries))
+
+        yield chunks()
 
 
 def _announce_size(store: FeatureStore, encoder: Encoder, sample: list[Tensor], count: int) -> None:
     needed = torch.half.itemsize * sum(entry.numel() for entry in sample) * count // len(sample)
     free = shutil.disk_usage(store.folder).free
-    plan = f"Caching {count:,} {encoder.modality} inputs takes about {size_in_words(needed)} in {features_root()}"
+    size = size_in_words(needed)
+    plan = f"Caching {count:,} {encoder.modality} inputs takes about {size} in {features_root()}"
     if needed > free:
         raise ModalignError(
             f"{plan}, where {size_in_words(free)} is free. "

@@ -43,7 +43,7 @@ class FeatureStore:
         return {key: (start, length) for key, start, length, _ in reversed(self.records().tolist())}
 
     def append(self, keys: Sequence[bytes], entries: Sequence[Tensor]) -> None:
-        rows = _stored_form(entries)
+        rows = _stored_form(entries, torch.half)
         records = np.zeros(len(keys), RECORD)
         records["key"] = keys
         records["length"] = [len(entry) for entry in entries]
@@ -69,13 +69,15 @@ class FeatureStore:
         return Features(_map(rows, layout["dtype"], shape), starts, lengths)
 
 
-def temporary_features(chunks: Iterable[Sequence[Tensor]], folder: Path) -> Features:
+def temporary_features(
+    chunks: Iterable[Sequence[Tensor]], folder: Path, dtype: torch.dtype = torch.half
+) -> Features:
     """Features for one run, in a nameless file that vanishes with the process, however it ends."""
     folder.mkdir(parents=True, exist_ok=True)
     counts: list[int] = []
     with tempfile.TemporaryFile(dir=folder) as file:
         for entries in chunks:
-            rows = _stored_form(entries)
+            rows = _stored_form(entries, dtype)
             file.write(rows.data)
             counts += [len(entry) for entry in entries]
         file.flush()
@@ -84,10 +86,10 @@ def temporary_features(chunks: Iterable[Sequence[Tensor]], folder: Path) -> Feat
     return Features(table, lengths.cumsum(0) - lengths, lengths)
 
 
-def _stored_form(entries: Sequence[Tensor]) -> np.ndarray:
+def _stored_form(entries: Sequence[Tensor], dtype: torch.dtype) -> np.ndarray:
     rows = torch.cat(list(entries))
     if rows.is_floating_point():
-        rows = rows.half()
+        rows = rows.to(dtype)
         if not rows.isfinite().all():
             raise ModalignError(
                 "An encoder gave a value that is NaN, or above the 65,504 that the feature cache holds. "

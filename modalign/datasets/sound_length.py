@@ -6,58 +6,28 @@ from pathlib import Path
 from typing import IO, Any
 
 TOLERATED_SHARE = 0.01  # Many writers miscount by a header or a frame.
-PLACEHOLDER_BYTES = 0x7F00_0000  # Programs that write to a pipe claim this size or more.
 MP3_PADDING_BYTES = 3_000  # The last two frames may hold only padding, and stay unread.
 OGG_PAGE_HEADER_BYTES = 27
 
-# libsndfile mends a header's size on opening, and says so only in its log.
-_MENDED_SIZE = re.compile(r"^ *(?:data|SSND|riff|Riff size|Data Size) +: (\d+) \(should be (\d+)\)", re.M)
 _MP3_FRAME_OR_TAG = re.compile(rb"\xff[\xe0-\xff]|ID3")
 
 
 def check_whole(content: Path | bytes, sound: Any, frames_read: int) -> None:
-    """Raise a ValueError unless the open `sound`, now read to its end, gave its whole clip."""
-    is_cut = has_more = False
-    if sound.format == "MP3":
-        with _opened(content) as file:
-            is_cut = _falls_short(frames_read, sound.frames) and _states_length(file)
+    """Raise a ValueError if the open `sound`, now read to its end, holds more than it gave."""
+    with _opened(content) as file:
+        if sound.format == "MP3":
             has_more = frames_read == sound.frames and _goes_on(file)
-    elif sound.format != "OGG":
-        sizes = [(int(claimed), int(real)) for claimed, real in _MENDED_SIZE.findall(sound.extra_info)]
-        is_cut = any(claimed < PLACEHOLDER_BYTES and _falls_short(real, claimed) for claimed, real in sizes)
-    elif "Junk after the last page" in sound.extra_info:
-        # Either sign alone is harmless: taggers append bytes, and live recorders omit the end mark.
-        is_cut = "lacks an end-of-stream" in sound.extra_info
-        with _opened(content) as file:
-            has_more = _is_chained(file)
-
-    read = f"{frames_read / sound.samplerate:.1f} s"
+        else:
+            has_more = "Junk after the last page" in sound.extra_info and _is_chained(file)
     if has_more:
         raise ValueError(
-            f"only its first {read} can be decoded: it lacks a length tag, or is several files joined. "
-            "Convert it with: ffmpeg -i INPUT OUTPUT.flac"
-        )
-    if is_cut:
-        raise ValueError(
-            f"it is truncated after {read}. Copy it again, or keep what is there with: "
-            "ffmpeg -i INPUT OUTPUT.flac"
+            f"only its first {frames_read / sound.samplerate:.1f} s can be decoded: it lacks a length tag, "
+            "or is several files joined. Convert it with: ffmpeg -i INPUT OUTPUT.flac"
         )
 
 
 def _opened(content: Path | bytes) -> IO[bytes]:
     return io.BytesIO(content) if isinstance(content, bytes) else content.open("rb")
-
-
-def _falls_short(real: int, claimed: int) -> bool:
-    return real < (1 - TOLERATED_SHARE) * claimed
-
-
-def _states_length(mp3: IO[bytes]) -> bool:
-    """Without a Xing or Info tag in its first frame, an MP3's length is only an estimate."""
-    header = mp3.read(10)
-    id3_bytes = 10 + sum(byte << 7 * place for place, byte in enumerate(reversed(header[6:])))
-    mp3.seek(id3_bytes if header.startswith(b"ID3") else 0)
-    return re.search(b"Xing|Info", mp3.read(44)) is not None
 
 
 def _goes_on(mp3: IO[bytes]) -> bool:
@@ -74,7 +44,8 @@ def _goes_on(mp3: IO[bytes]) -> bool:
             stop = mp3.tell()
     except soundfile.LibsndfileError:  # It is known as an MP3 by its suffix alone.
         return False
-    return _falls_short(stop + MP3_PADDING_BYTES, size) and _MP3_FRAME_OR_TAG.match(mp3.read(3)) is not None
+    stops_early = stop + MP3_PADDING_BYTES < (1 - TOLERATED_SHARE) * size
+    return stops_early and _MP3_FRAME_OR_TAG.match(mp3.read(3)) is not None
 
 
 def _is_chained(ogg: IO[bytes]) -> bool:

@@ -58,9 +58,9 @@ def _spectrogram(encoder: Any, raw: Any, count: int) -> Canvas:
     if hasattr(encoder, "log_mel"):  # Ours, and Whisper.
         frames = encoder.prepare(raw).reshape(-1, encoder.log_mel.power.n_mels)
     elif hasattr(encoder, "extractor") and hasattr(encoder, "rows"):  # AST's tokens tile pitch too.
-        frames = encoder.prepare(raw)
-        by_window = cells.view(len(frames) // encoder.window, -1)
-        cells = by_window[:, AST_CLASS_TOKENS:].reshape(-1, encoder.rows).T.flip(0)
+        per_window = encoder.model.embeddings.position_embeddings.shape[1]
+        cells = cells[cells % per_window >= AST_CLASS_TOKENS].view(-1, encoder.rows).T.flip(0)
+        frames = encoder.prepare(raw)[: cells.shape[1] * encoder.time_stride]
     else:
         frames = LogMel(PLAIN_BANDS)(load_audio(raw, SAMPLE_RATE))
         description = "A spectrogram for orientation only (this encoder reads the sound in another form)"

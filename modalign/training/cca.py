@@ -20,7 +20,7 @@ ITEMS_PER_BLOCK = 2048
 
 @torch.no_grad()
 def fit_cca(model: Model, train: Corpus, validation: Corpus) -> None:
-    """Set the model's shortcuts. The ridge, and how much strong directions count, are chosen on validation."""
+    """Set the model's shortcuts. Validation picks the ridge, and how much strong directions count."""
     media_moment, text_moment, cross_moment = _second_moments(model, train)
     media_spread, media_axes = torch.linalg.eigh(media_moment)
     text_spread, text_axes = torch.linalg.eigh(text_moment)

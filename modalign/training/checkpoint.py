@@ -31,15 +31,19 @@ class History:
     def checks_since_best(self) -> int:
         return len(self.curve) - 1 - self.best
 
-    def record(self, score: float, epoch: float, higher_is_better: bool) -> bool:
-        """Add a point, and say whether it is the best. A tie goes to the later one, unless with the start."""
+    def record(self, score: float, epoch: float, higher_is_better: bool, start_is_model: bool) -> bool:
+        """Add a point, and say whether it is the best. A tie goes to the later one.
+
+        A start that is a model in its own right must be beaten; a random one is never kept.
+        """
         loss = fmean(self.losses) if self.losses else None
         self.curve.append(
             {"epoch": round(epoch, 3), "seconds": self.seconds, "loss": loss, "validation": score}
         )
         self.losses.clear()
         gain = (score - self.curve[self.best]["validation"]) * (1 if higher_is_better else -1)
-        if gain > 0 or (gain == 0 and self.best > 0):
+        beats_start = gain > 0 or not start_is_model
+        if gain >= 0 if self.best else beats_start:
             self.best = len(self.curve) - 1
         return self.checks_since_best == 0
 

@@ -29,7 +29,7 @@ def settings_and_pairs(data: Any, config: str | Path | None, given: dict[str, An
 def open_run(bench: Workbench, command: str, default_name: str) -> Iterator[Path]:
     identity = run_folder.identify(command, bench.settings, bench.pairs.fingerprint, bench.revisions)
     out = bench.settings.out
-    folder = Path(out) if out else run_folder.default_folder(default_name, identity)
+    folder = Path(out).expanduser() if out else run_folder.default_folder(default_name, identity)
     with run_folder.claim(folder, identity, bench.settings):
         yield folder
 
@@ -45,6 +45,8 @@ def train(data: Any = None, *, config: str | Path | None = None, **settings: Any
     with torch.random.fork_rng(devices=[]):
         bench = Workbench(resolved, pairs)
         spec = bench.spec(resolved.fusion, resolved.tokens[0])
+        if resolved.rerank and not (spec.reranker or spec.language):
+            note("Only the converter and the perceiver have a re-ranker.")
         with open_run(bench, "train", f"{Path(pairs.name).stem}-{resolved.fusion}") as folder:
             rate = choose_rate(bench, spec, folder / "trials")
-            return run_trial(bench, spec, resolved.seed, folder, rate, resolved.init_from).model
+            return run_trial(bench, spec, resolved.seed, folder, rate).model

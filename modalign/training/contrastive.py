@@ -35,6 +35,7 @@ class Contrastive(Objective):
 
     def __init__(self, model: Model, train: Corpus, validation: Corpus) -> None:
         super().__init__(model, train, validation, {"alignment": model.alignment, **model.towers})
+        self.start_is_model = model.spec.start != "random"
 
     def loss(self, items: Tensor, step: int) -> Tensor:
         model, corpus = self.model, self.train_corpus
@@ -57,6 +58,8 @@ class Contrastive(Objective):
 
     def validate(self) -> float:
         media, texts, links = embed_view(self.model, self.validation_corpus, self.model.spec.views[0])
+        if not (media.vectors.isfinite().all() and texts.vectors.isfinite().all()):
+            return torch.nan
         return rank_embeddings(media.vectors.to(self.model.device), texts.vectors, links).mean_recall
 
 

@@ -38,7 +38,7 @@ class Corpus:
     summaries: dict[str, Features] = field(default_factory=dict)
 
     @classmethod
-    def encode(cls, items: Sequence[Item], encoders: Mapping[str, Encoder]) -> "Corpus":
+    def encode(cls, items: Sequence[Item], encoders: Mapping[str, Encoder], shared: bool = False) -> "Corpus":
         # Texts in order of length are encoded, and later batched, with little padding.
         texts = sorted(dict.fromkeys(caption for item in items for caption in item.captions), key=len)
         place = {text: index for index, text in enumerate(texts)}
@@ -48,11 +48,11 @@ class Corpus:
         entries, features = {}, {}
         for modality, encoder in encoders.items():
             if modality == "text":
-                features[modality] = cached_features(encoder, texts)
+                features[modality] = cached_features(encoder, texts, shared)
             elif media := [item.media[modality] for item in items if modality in item.media]:
                 present = torch.tensor([modality in item.media for item in items])
                 entries[modality] = torch.where(present, present.cumsum(0) - 1, -1)
-                features[modality] = cached_features(encoder, media)
+                features[modality] = cached_features(encoder, media, shared)
         return cls(items, texts, torch.tensor(links), entries, features)
 
     def __len__(self) -> int:

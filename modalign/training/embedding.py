@@ -33,7 +33,9 @@ def embed_items(model: Model, corpus: Corpus, items: Tensor, views: Sequence[str
 
     groups = list(corpus.groups(items, model.device))
     jobs = [(places, partial(embed, items[places], modalities)) for places, modalities in groups]
-    return _assemble(jobs, any(model.encoder(modality).trainable for modality in model.spec.media))
+    return _assemble(
+        jobs, model.device, any(model.encoder(modality).trainable for modality in model.spec.media)
+    )
 
 
 def embed_texts(model: Model, corpus: Corpus, texts: Tensor) -> Tensor:
@@ -47,10 +49,12 @@ def embed_texts(model: Model, corpus: Corpus, texts: Tensor) -> Tensor:
     jobs = [
         (places, partial(embed, texts[places])) for places in corpus.chunks(["text"], texts, model.device)
     ]
-    return _assemble(jobs, model.encoder("text").trainable)
+    return _assemble(jobs, model.device, model.encoder("text").trainable)
 
 
-def _assemble(jobs: list[tuple[Tensor, Callable[[], Tensor]]], through_encoder: bool) -> Tensor:
+def _assemble(
+    jobs: Sequence[tuple[Tensor, Callable[[], Tensor]]], device: torch.device, through_encoder: bool
+) -> Tensor:
     """Run each chunk, and put the results in order.
 
     This is also gradient caching: with a trainable encoder and several chunks, only embeddings are
@@ -58,7 +62,7 @@ def _assemble(jobs: list[tuple[Tensor, Callable[[], Tensor]]], through_encoder: 
     """
     recompute = through_encoder and len(jobs) > 1 and torch.is_grad_enabled()
     # The unused tensor tells `checkpoint` which GPU's random state to restore for dropout.
-    marker = torch.empty(0, device="cuda" if torch.cuda.is_initialized() else "cpu")
+    marker = torch.empty(0, device=device)
     parts = [
         checkpoint(lambda _, run=run: run(), marker, use_reentrant=False) if recompute else run()
         for _, run in jobs

@@ -6,13 +6,16 @@ from typing import Any
 
 from modalign import model_folder
 from modalign.datasets import Item, Pairs
+from modalign.datasets.items import canonical_split
 from modalign.errors import ModalignError
 from modalign.model import Model
 from modalign.progress import note
 from modalign.training.corpus import Corpus
-from modalign.training.record import unseen_in_training
+from modalign.training.record import unseen_by
 from modalign.training.testing import score
 from modalign.training.workbench import read_pairs
+
+MUST_BE_NEW_TO = {"train": (), "val": ("train",), "test": ("train", "val"), "all": ("train", "val")}
 
 
 def evaluate(
@@ -27,7 +30,7 @@ def evaluate(
 ) -> dict[str, Any]:
     """Score a model on one split of the data, or on `all` of it.
 
-    Except with `split="train"`, items that the model was trained on are left out.
+    Items that would flatter the score, because the model has met them before, are left out.
     """
     if not isinstance(model, Model):
         model = model_folder.load(model, precision=precision, device=device)
@@ -43,6 +46,7 @@ def evaluate(
 
 
 def _items_to_score(model: Model, pairs: Pairs, split: str) -> list[Item]:
+    split = split if split == "all" else canonical_split(split)
     chosen = pairs.items if split == "all" else pairs.split(split)
     if split in pairs.carved:
         note(
@@ -56,9 +60,9 @@ def _items_to_score(model: Model, pairs: Pairs, split: str) -> list[Item]:
     ]
     if len(readable) < len(chosen):
         note(f"Left out {len(chosen) - len(readable):,} items that have no {wanted}.")
-    items = readable if split == "train" else unseen_in_training(model.folder, readable)
+    items = unseen_by(model.folder, readable, MUST_BE_NEW_TO[split])
     if len(items) < len(readable):
-        note(f"Left out {len(readable) - len(items):,} items that the model was trained on.")
+        note(f"Left out {len(readable) - len(items):,} items that the model was trained or validated on.")
     if not items:
         raise ModalignError(f"The {split} split of {pairs} has no {wanted} that is new to the model.")
     return items

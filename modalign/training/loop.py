@@ -30,10 +30,15 @@ MAX_GRADIENT_NORM = 1.0
 PRETRAINED_RATE_FACTOR = 0.03
 
 
+class Diverged(ModalignError):
+    """Training reached NaN or infinity."""
+
+
 class Objective(nn.Module):
     """Holds the `parts` that it trains, and says what a batch costs and how good the model is."""
 
     higher_is_better: bool
+    start_is_model = False
 
     def __init__(
         self, model: Model, train: Corpus, validation: Corpus, parts: Mapping[str, nn.Module]
@@ -67,16 +72,26 @@ def fit(
     optimizer = _optimizer(objective, recipe)
     peak_rates = [group["lr"] for group in optimizer.param_groups]
     checkpoint = folder / f"checkpoint-{type(objective).__name__.lower()}.safetensors"
+    distributed.copy_from_first_process(own_state(objective).values())
     history, best = read_checkpoint(checkpoint, objective, optimizer)
     started = time.monotonic() - history.seconds
     saved = time.monotonic()
+
+    def diverged(step: int) -> Diverged:
+        return Diverged(
+            f"{label}: the loss or its gradient is not finite at step {step}. The last good checkpoint "
+            f"is kept in {folder}. Try a lower --learning-rate, with a new --out."
+        )
 
     def validate() -> None:
         with torch.no_grad(), autocast(model.device, model.dtype):
             objective.eval()
             score = distributed.from_first_process(objective.validate())
+        if not math.isfinite(score):
+            raise diverged(history.step)
         history.seconds = time.monotonic() - started
-        if history.record(score, history.step / batches_per_epoch, objective.higher_is_better):
+        epoch = history.step / batches_per_epoch
+        if history.record(score, epoch, objective.higher_is_better, objective.start_is_model):
             best.update({name: tensor.clone() for name, tensor in own_state(objective).items()})
         log.write(history.curve)
 
@@ -91,10 +106,7 @@ def fit(
                 group["lr"] = peak * rate_factor(history.step, steps)
             loss = compute_gradients(objective, order.tensor_split(batches_per_epoch)[batch], history.step)
             if not math.isfinite(loss):
-                raise ModalignError(
-                    f"{label}: the loss or its gradient is not finite at step {history.step + 1}. The last "
-                    f"good checkpoint is kept in {folder}. Try a lower --learning-rate."
-                )
+                raise diverged(history.step + 1)
             optimizer.step()
             history.step += 1
             history.losses.append(loss)
@@ -110,8 +122,9 @@ def fit(
     return history
 
 
+@torch.enable_grad()
 def compute_gradients(objective: Objective, items: Tensor, step: int) -> float:
-    """Leave the batch's clipped gradients on the parameters. Returns the loss, or NaN if they are not finite."""
+    """Leave clipped gradients on the parameters. Returns the loss, or NaN if they are not finite."""
     parameters = [parameter for parameter in objective.parameters() if parameter.requires_grad]
     objective.train().zero_grad()
     with autocast(objective.model.device, objective.model.dtype):

@@ -12,16 +12,24 @@ from modalign.encoders.loading import EncoderSpec
 from modalign.errors import ModalignError
 from modalign.fusion.base import FUSIONS
 from modalign.fusion.language import LanguageModel
+from modalign.progress import note
 from modalign.settings import Settings
 
 TINY_PERCEIVER = {"width": 48, "layers": 1, "heads": 2}
 
 
+def is_aligned_pair(specs: Mapping[str, EncoderSpec]) -> bool:
+    return (
+        all(spec.aligned for spec in specs.values()) and len({spec.revision for spec in specs.values()}) == 1
+    )
+
+
 def choose_start(
     settings: Settings, encoders: Mapping[str, Encoder], specs: Mapping[str, EncoderSpec]
 ) -> Start:
-    sources = {spec.revision for spec in specs.values()}
-    aligned = all(spec.aligned for spec in specs.values()) and len(sources) == 1
+    aligned = is_aligned_pair(specs)
+    if not aligned and "text" in specs and specs["text"].aligned:
+        note("Not every encoder is a tower of the text encoder's model, so its alignment is not the start.")
     if settings.start == "aligned" and not aligned:
         raise ModalignError("--start aligned needs the two towers of one aligned model, such as SigLIP.")
     untrained = any(encoders[name].trainable and spec.revision is None for name, spec in specs.items())
@@ -38,12 +46,12 @@ def model_spec(
 ) -> ModelSpec:
     if fusion in CLOSED_FORM and language_model:
         raise ModalignError(f"{fusion} gives no tokens, so it cannot be trained for captions.")
-    if fusion == "zero-shot" and start != "aligned":
+    if fusion == "zero-shot" and not is_aligned_pair(encoders):
         raise ModalignError("zero-shot needs the two towers of one aligned model, such as SigLIP.")
-    start = "cca" if fusion == "cca" else start
-    language = language_model and LanguageSpec(
-        language_model.settings(), language_model.embedding_scale, settings.prompt
-    )
+    start = CLOSED_FORM.get(fusion, start)
+    language = None
+    if language_model:
+        language = LanguageSpec(language_model.settings(), language_model.embedding_scale, settings.prompt)
     keeps_own_width = start == "aligned" and not language
     embedding_dim = encoders["text"].width if keeps_own_width else settings.embedding_dim
     spec = ModelSpec(encoders, fusion, start, embedding_dim, language=language)

@@ -7,8 +7,9 @@ from typing import Any
 
 from modalign import distributed, model_folder
 from modalign.alignment.rerankers import build_reranker
-from modalign.alignment.spec import ModelSpec
+from modalign.alignment.spec import CLOSED_FORM, ModelSpec
 from modalign.model import Model
+from modalign.progress import note
 from modalign.training.calibration import calibrate_correction, calibrate_reranking
 from modalign.training.captioning import Captioning
 from modalign.training.contrastive import Contrastive
@@ -35,14 +36,16 @@ class Trial:
         return self.record["validation"] * (-1 if self.model.spec.language else 1)
 
 
-def run_trial(
-    bench: Workbench, spec: ModelSpec, seed: int, folder: Path, rate: float | None, init_from: str | None
-) -> Trial:
+def run_trial(bench: Workbench, spec: ModelSpec, seed: int, folder: Path, rate: float | None) -> Trial:
     """Train, resume or, if `folder` holds the finished model, just open it."""
-    if not distributed.from_first_process((folder / model_folder.CONFIG_FILE).exists()):
-        model, record = _train(bench, spec, seed, folder, rate, init_from)
+    if distributed.from_first_process((folder / model_folder.CONFIG_FILE).exists()):
+        note(f"{folder} is already trained.")
+    else:
+        init_from = None if spec.fusion in CLOSED_FORM else bench.settings.init_from
+        donor = load_donor(init_from, spec, bench.pairs) if init_from else None
+        model, record = _train(bench, spec, seed, folder, rate, donor)
         if distributed.rank() == 0:
-            write_record(folder, record, bench.pairs.split("train"))
+            write_record(folder, record, bench.pairs, donor.folder if donor else None)
             model_folder.save(model, folder)
         distributed.barrier()
     for checkpoint in folder.glob("checkpoint-*"):
@@ -53,37 +56,37 @@ def run_trial(
 
 
 def _train(
-    bench: Workbench, spec: ModelSpec, seed: int, folder: Path, rate: float | None, init_from: str | None
+    bench: Workbench, spec: ModelSpec, seed: int, folder: Path, rate: float | None, donor: Model | None
 ) -> tuple[Model, dict[str, Any]]:
     recipe = bench.recipe(rate)
     model = bench.new_model(spec, seed, recipe.dropout)
-    donor = load_donor(init_from, spec) if init_from else None
     train, validation = bench.corpus("train"), bench.corpus("val")
     label = f"Training {spec.fusion}, seed {seed}"
 
-    started = time.monotonic()
-    set_start(bench, model)
+    record: dict[str, Any] = {"seed": seed, "seconds": set_start(bench, model), "curve": []}
     if donor:
         inherit(model, donor)
-    record: dict[str, Any] = {"seed": seed, "seconds": time.monotonic() - started, "curve": []}
     if fusion := model.alignment.fusion:
+        started = time.monotonic()
         corpora = train.condensed(model, fusion), validation.condensed(model, fusion)
         objective = (Captioning if spec.language else Contrastive)(model, *corpora)
         log = MetricsLog(folder / "metrics.jsonl", bench.settings.tensorboard)
-        set_up = time.monotonic() - started
+        set_up = record["seconds"] + time.monotonic() - started
         history = fit(objective, recipe, seed, folder, label, log)
         best = history.curve[history.best]
         record |= {"seconds": set_up + history.seconds, "curve": history.curve, "steps": history.step}
         record |= {"best_epoch": best["epoch"], "validation": best["validation"], "recipe": vars(recipe)}
+        if not history.best:
+            note(f"{label} never did better on validation than its start, which is therefore kept.")
         train = corpora[0]
     if spec.language is None:
         calibrate_correction(model, train, validation)
     if spec.reranker:
-        record["rerank_seconds"] = _train_reranker(bench, model, seed, folder, f"{label}, re-ranker")
+        record["reranker"] = _train_reranker(bench, model, seed, folder, f"{label}, re-ranker")
     return model, record
 
 
-def _train_reranker(bench: Workbench, model: Model, seed: int, folder: Path, label: str) -> float:
+def _train_reranker(bench: Workbench, model: Model, seed: int, folder: Path, label: str) -> dict[str, float]:
     train, validation = bench.corpus("train"), bench.corpus("val")
     recipe = plan("rerank", len(train), replace(bench.settings, dropout=None))
     seed_torch(model.device, seed, 3)
@@ -95,4 +98,7 @@ def _train_reranker(bench: Workbench, model: Model, seed: int, folder: Path, lab
     log = MetricsLog(folder / "metrics-rerank.jsonl", bench.settings.tensorboard)
     history = fit(objective, recipe, seed, folder, label, log)
     calibrate_reranking(model, validation)
-    return history.seconds
+    return {
+        "train_seconds": history.seconds,
+        "parameters": sum(p.numel() for p in model.reranker.parameters()),
+    }

@@ -1,8 +1,11 @@
 """Choosing a learning rate on the validation split."""
 
+import math
 from pathlib import Path
 
 from modalign.alignment.spec import CLOSED_FORM, ModelSpec
+from modalign.progress import note
+from modalign.training.loop import Diverged
 from modalign.training.trial import run_trial
 from modalign.training.workbench import Workbench
 
@@ -15,6 +18,10 @@ def choose_rate(bench: Workbench, spec: ModelSpec, folder: Path) -> float | None
 
     def merit(rate: float) -> float:
         place = folder / f"{spec.fusion}-tokens{spec.num_tokens}-rate{rate:g}"
-        return run_trial(bench, spec, settings.seed, place, rate, settings.init_from).merit
+        try:
+            return run_trial(bench, spec, settings.seed, place, rate).merit
+        except Diverged:
+            note(f"{spec.fusion} diverged at the learning rate {rate:g}.")
+            return -math.inf
 
     return max(settings.learning_rate, key=merit)

@@ -34,7 +34,7 @@ class Workbench:
     def __init__(self, settings: Settings, pairs: Pairs) -> None:
         self.settings = settings
         self.pairs = pairs
-        self.solved_cca: dict[str, Tensor] = {}
+        self.solved_cca: tuple[dict[str, Tensor], float] | None = None
         self._corpora: dict[str, Corpus] = {}
         self.device = choose_device(settings.device)
         distributed.join_processes(self.device)
@@ -107,7 +107,9 @@ class Workbench:
 
     def corpus(self, split: str) -> Corpus:
         if split not in self._corpora:
-            corpus = Corpus.encode(self.pairs.split(split), self.encoders).resident_on(self.device)
+            corpus = Corpus.encode(self.pairs.split(split), self.encoders, shared=True).resident_on(
+                self.device
+            )
             # The test split is scored from its tokens, exactly as `evaluate` would score it.
             self._corpora[split] = (
                 corpus if split == "test" else corpus.with_summaries(self.encoders, self.device)

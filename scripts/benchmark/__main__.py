@@ -32,9 +32,8 @@ torch.manual_seed(0)
 pairs, cpu = load_pairs(arguments.data), torch.device("cpu")
 dtype = compute_dtype("auto", cpu)
 peak = matrix_peak(dtype, cpu)
-print(
-    f"{describe_hardware(cpu)}; torch {torch.__version__}; {dtype} peak {peak / 1e9:.0f} GFLOP/s; {pairs.name}"
-)
+print(describe_hardware(cpu), f"torch {torch.__version__}", pairs.name, sep="; ")
+print(f"Matrix-product peak in {dtype}: {peak / 1e9:.0f} GFLOP/s")
 print("Columns: time, time over ours, rise in resident memory.")
 for name in arguments.only:
     with tempfile.TemporaryDirectory() as folder:

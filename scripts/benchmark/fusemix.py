@@ -78,7 +78,7 @@ def features_to_recall(pairs: Pairs, folder: Path) -> Iterator[Row]:
     train, validation = bench.corpus("train"), bench.corpus("val")
 
     def ours() -> float:
-        """Step 0 of our training, from the same pooled features. The quality line shows whether it suffices."""
+        """Step 0 of our training, from the same pooled features. The row shows whether it suffices."""
         model = bench.new_model(bench.spec("perceiver", 16), seed=0)
         set_start(bench, model)
         media, texts, links = embed_view(model, validation, "image")

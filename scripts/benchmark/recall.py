@@ -39,7 +39,8 @@ def recall(pairs: Pairs, folder: Path) -> Iterator[Row]:
         ]
 
     def gap(results: dict[str, Any]) -> str:
-        return f"largest gap in R@K {(torch.tensor(results[OURS]) - torch.tensor(results['clip_benchmark'])).abs().max():.4f}"
+        gaps = torch.tensor(results[OURS]) - torch.tensor(results["clip_benchmark"])
+        return f"largest gap in R@K {gaps.abs().max():.4f}"
 
     yield Row("Recall for 5,000 x 25,000", ours, {"clip_benchmark": peer}, gap, once=True)
 

@@ -47,6 +47,7 @@ def startup(pairs: Pairs, folder: Path) -> Iterator[Row]:
         torch_import,
         printed,
     )
-    peer = f"import sentence_transformers as s; s.SentenceTransformer({Settings.text_encoder!r}, local_files_only=True).encode({QUERY!r})"
+    loading = f"SentenceTransformer({Settings.text_encoder!r}, local_files_only=True)"
+    peer = f"from sentence_transformers import SentenceTransformer; {loading}.encode({QUERY!r})"
     search = python("-m", "modalign", "search", folder / "index", QUERY)
     yield Row("modalign search, by text", search, {"sentence-transformers": python("-c", peer)}, printed)

@@ -123,7 +123,8 @@ def caption_step(pairs: Pairs, folder: Path) -> Iterator[Row]:
 
     def agreement(results: dict[str, Any]) -> str:
         (loss, gradient), (plain_loss, plain_gradient) = results[OURS], results["transformers"]
-        return f"loss {loss:.3f} against {plain_loss:.3f}, gradient cosine {gradient.cosine_similarity(plain_gradient, 0):.4f}"
+        cosine = gradient.cosine_similarity(plain_gradient, 0)
+        return f"loss {loss:.3f} against {plain_loss:.3f}, gradient cosine {cosine:.4f}"
 
     yield Row(
         f"SmolLM2-135M caption loss and gradient, {sum(map(len, captions))} captions, 8 prefix tokens",

@@ -89,11 +89,12 @@ def without_length_tag(mp3):
 
 
 @pytest.mark.parametrize("format", ["WAV", "RF64", "W64", "AIFF", "AU", "MP3", "OGG"])
-def test_a_truncated_clip_is_refused(tmp_path, format):
+def test_a_clip_shorter_than_its_header_says_gives_the_samples_it_has(tmp_path, format):
     data = (ID3_TAG if format == "MP3" else b"") + sound(NOISE, format=format)
     assert len(NOISE) == len(load_audio(data)) <= len(load_audio(data + b"TAG" + bytes(125)))
-    with pytest.raises(ModalignError, match="cut.*truncated after"):
-        load_audio(write(tmp_path / "cut", data[: len(data) * 3 // 4]))
+    cut = load_audio(write(tmp_path / "cut", data[: len(data) * 3 // 4]))
+    assert len(NOISE) / 3 < len(cut) < len(NOISE)
+    assert cut[:8_000].equal(load_audio(data)[:8_000])
 
 
 def test_harmless_flaws_in_the_length_are_accepted():

@@ -12,13 +12,13 @@ def test_items_that_the_model_trained_on_never_count_as_test_items(retrieval_mod
     leaked = [replace(item, split="test") for item in pairs.split("train")[:5]]
     figures = modalign.evaluate(retrieval_model, replace(pairs, items=pairs.split("test") + leaked))
     assert figures == modalign.evaluate(retrieval_model, pairs)
-    assert "Left out 5 items that the model was trained on" in capsys.readouterr().err
+    assert "Left out 5 items that the model was trained or validated on" in capsys.readouterr().err
     with pytest.raises(ModalignError, match="new to the model"):
         modalign.evaluate(retrieval_model, replace(pairs, items=leaked))
     counts = {
         split: modalign.evaluate(retrieval_model, pairs, split=split)["items"] for split in ("train", "all")
     }
-    assert counts == {"train": 64, "all": 32}
+    assert counts == {"train": 64, "all": 16}
 
 
 def test_a_model_of_two_media_scores_data_with_one(retrieval_model, scenes):
@@ -29,3 +29,10 @@ def test_a_model_of_two_media_scores_data_with_one(retrieval_model, scenes):
     figures = modalign.evaluate(retrieval_model, sounds)
     assert "image_to_text" not in figures
     assert figures["audio_to_text"] == modalign.evaluate(retrieval_model, pairs)["audio_to_text"]
+
+
+def test_a_start_that_has_seen_the_test_split_is_refused(quick, retrieval_model, scenes, tmp_path):
+    pairs, turned = load_pairs(scenes), {"train": "train", "val": "test", "test": "val"}
+    swapped = replace(pairs, items=[replace(item, split=turned[item.split]) for item in pairs.items])
+    with pytest.raises(ModalignError, match="has seen 16 items of the test split"):
+        modalign.train(**{**quick, "data": swapped}, init_from=retrieval_model, out=tmp_path)

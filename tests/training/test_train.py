@@ -114,7 +114,7 @@ def test_tuning_trains_and_saves_only_the_last_layers(pictures, tmp_path, monkey
 
 
 def test_the_learning_rate_is_chosen_on_validation(quick, tmp_path):
-    modalign.train(**quick, fusion="pool", learning_rate=[1e-9, 3e-3], out=tmp_path)
+    modalign.train(**quick, fusion="pool", learning_rate=[1e-9, 3e-3, 1e30], out=tmp_path)
     assert json.loads((tmp_path / "training.json").read_text())["recipe"]["learning_rate"] == 3e-3
 
 
@@ -133,7 +133,16 @@ def test_training_keeps_the_best_validation_and_stops_when_patience_ends(quick, 
 
 def test_only_a_gain_replaces_the_start():
     history = History()
-    assert [history.record(score, 0, True) for score in (7, 7, 8, 8, 6)] == [True, False, True, True, False]
+    kept = [history.record(score, 0, True, start_is_model=True) for score in (7, 7, 8, 8, 6)]
+    assert kept == [True, False, True, True, False]
+
+
+def test_random_weights_are_never_kept_even_if_validation_cannot_tell(quick, scenes, tmp_path):
+    rows = [{"image": row["image"], "caption": row["caption"]} for row in pictures_of(scenes)[:10]]
+    with torch.no_grad():  # As in a notebook that turned gradients off.
+        modalign.train(**{**quick, "data": rows}, out=tmp_path)
+    record = json.loads((tmp_path / "training.json").read_text())
+    assert record["best_epoch"] == 2 and record["curve"][-1]["loss"] < record["curve"][1]["loss"]
 
 
 def test_all_methods_see_the_same_batches(quick, tmp_path, monkeypatch):
