@@ -24,6 +24,7 @@ def method_row(runs: list[Run]) -> dict[str, Any]:
     figures = _mean([run.scores.figures for run in runs])
     if "reranked" in figures:
         figures["reranked"] |= _mean([record["reranker"] for record in records])
+        figures["reranked"]["ms_per_query"] = min(run.scores.rerank_ms for run in runs)
     return {
         **figures,
         "intervals": {name: [interval.low, interval.high] for name, interval in intervals.items()},

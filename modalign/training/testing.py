@@ -25,6 +25,7 @@ class Scores:
     statistics: dict[str, Statistic] = field(default_factory=dict)
     control: dict[str, Statistic] = field(default_factory=dict)
     ranks: Ranks | None = None
+    rerank_ms: float = 0.0
     captions: list[str] = field(default_factory=list)
 
 
@@ -61,7 +62,7 @@ def _score_recall(model: Model, corpus: Corpus, views: list[str]) -> Scores:
             elif rule == "reranked":
                 queries = len(ranks.to_text) + len(ranks.to_media)
                 figures["rule"] = model.spec.reranker
-                figures["ms_per_query"] = 1000 * (time.perf_counter() - started) / queries
+                scores.rerank_ms = 1000 * (time.perf_counter() - started) / queries
     return scores
 
 

@@ -88,7 +88,7 @@ def test_captions_beat_their_wrong_media_control(tmp_path):
 
 def test_pictures_find_sounds_when_only_captions_link_them(tmp_path):
     pairs = load_pairs("scenes")
-    halves = [("image", "audio")[row % 2] for row in range(len(pairs))]
+    halves = random.Random(0).choices(["image", "audio"], k=len(pairs))
     items = [
         replace(item, media={half: item.media[half]}) for item, half in zip(pairs.items, halves, strict=True)
     ]

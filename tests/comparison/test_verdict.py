@@ -44,7 +44,7 @@ def test_a_sound_run_has_only_the_caveat_of_its_objective():
         (lambda results: results["data"]["items"].update(test=40), "only 40 items"),
         (lambda results: results["data"].update(synthetic=True), "synthetic"),
         (lambda results: results["data"].update(skipped=3), "count in no score: 3"),
-        (lambda results: results["methods"]["perceiver"].update(best_epoch=0), "closed-form start"),
+        (lambda results: results["methods"]["perceiver"].update(best_epoch=0), "untrained start"),
         (lambda results: results["methods"]["perceiver"].update(parameters=10), "not equal"),
     ],
 )

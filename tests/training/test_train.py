@@ -140,9 +140,9 @@ def test_only_a_gain_replaces_the_start():
 def test_random_weights_are_never_kept_even_if_validation_cannot_tell(quick, scenes, tmp_path):
     rows = [{"image": row["image"], "caption": row["caption"]} for row in pictures_of(scenes)[:10]]
     with torch.no_grad():  # As in a notebook that turned gradients off.
-        modalign.train(**{**quick, "data": rows}, out=tmp_path)
+        modalign.train(**{**quick, "data": rows, "epochs": 8}, out=tmp_path)
     record = json.loads((tmp_path / "training.json").read_text())
-    assert record["best_epoch"] == 2 and record["curve"][-1]["loss"] < record["curve"][1]["loss"]
+    assert record["best_epoch"] == 8 and record["curve"][-1]["loss"] < record["curve"][1]["loss"]
 
 
 def test_all_methods_see_the_same_batches(quick, tmp_path, monkeypatch):
