@@ -49,6 +49,7 @@ def workspace(tmp_path, monkeypatch, scenes, retrieval_model):
     for row, name in enumerate(["a.jpg", "b.jpg"]):
         shutil.copy(tmp_path / "photos" / f"{row}.jpg", tmp_path / name)
     soundfile.write(tmp_path / "bark.ogg", *soundfile.read(items[0].media["audio"].open()))
+    shutil.copy(tmp_path / "bark.ogg", tmp_path / "photos")
     shutil.copytree(retrieval_model, tmp_path / "runs" / "model")
     for name in ("scenes", "scenes-joint"):
         (tmp_path / name).symlink_to(scenes)
@@ -88,5 +89,5 @@ def test_the_samples_run(workspace, page):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    targets = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())
+    targets = re.findall(r"\]\((?!https?:)([^)#]+)", BLOCK.sub("", page.read_text()))
     assert [target for target in targets if not (page.parent / target).exists()] == []

@@ -82,7 +82,7 @@ def _weak_strategies(results: Results) -> Iterator[str]:
             yield f"{subject} not measurably beat {description}, so {meaning}."
     for name, row in strategies.items():
         if row["curves"] and row["best_epoch"] == 0:
-            yield f"Training never improved the {name} on the validation split, so it equals its untrained start."
+            yield f"Training never improved the {name} on validation, so it equals its untrained start."
 
 
 def _fails_to_beat(results: Results, name: str, baseline: str) -> bool:

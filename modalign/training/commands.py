@@ -10,6 +10,7 @@ import torch
 from modalign.datasets import Pairs
 from modalign.errors import ModalignError
 from modalign.model import Model
+from modalign.progress import note
 from modalign.settings import Settings, resolve_settings
 from modalign.training import run_folder
 from modalign.training.trial import run_trial

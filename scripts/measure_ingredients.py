@@ -1,0 +1,37 @@
+"""Change one ingredient of training at a time, and print mean recall on the validation split."""
+
+import argparse
+from pathlib import Path
+
+import modalign
+from modalign.datasets import load_pairs
+
+VARIANTS = {
+    "default": {},
+    "random-start": {"start": "random", "epochs": 10},
+    "no-dropout": {"dropout": 0.0},
+    "tokens-1": {"tokens": 1},
+    "tokens-4": {"tokens": 4},
+    "tokens-64": {"tokens": 64},
+    "rerank": {"rerank": True},
+}
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("--data", required=True)
+parser.add_argument("--only", nargs="+", choices=VARIANTS, default=list(VARIANTS))
+parser.add_argument("--out", type=Path, default=Path("runs/ingredients"))
+arguments = parser.parse_args()
+
+pairs = load_pairs(arguments.data)
+for variant in arguments.only:
+    for fusion in ("converter", "perceiver"):
+        model = modalign.train(
+            pairs, fusion=fusion, out=arguments.out / variant / fusion, **VARIANTS[variant]
+        )
+        scores = modalign.evaluate(model, pairs, split="val")
+        rules = {
+            "cosine": scores,
+            **{rule: scores[rule] for rule in ("corrected", "reranked") if rule in scores},
+        }
+        figures = (f"{rule} {figures['mean_recall']:.1f}" for rule, figures in rules.items())
+        print(variant, fusion, *figures, sep="; ", flush=True)
