@@ -187,11 +187,13 @@ class Model:
         *,
         prompt: str | None = None,
         beams: int = 1,
-        max_new_tokens: int = 32,
+        max_new_tokens: int | None = None,
         **media: Any,
     ) -> list[str]:
         """A caption for each file or, given `image=` and `audio=` lists, for each pair of them."""
         language_model = self.language_model
+        assert self.spec.language is not None
+        max_new_tokens = self.spec.language.max_new_tokens if max_new_tokens is None else max_new_tokens
         if (files is None) == (not media):
             raise ModalignError("Give either files, or media by modality, such as image=[...], audio=[...].")
         groups = [(None, media)] if media else self._by_modality(files, None)

@@ -14,7 +14,7 @@ from modalign.encoders.loading import EncoderSpec
 from modalign.errors import ModalignError
 from modalign.hardware import choose_device
 from modalign.model import Model, tower_file
-from modalign.storage import read_versioned, write_versioned
+from modalign.storage import RUN_FILE, read_versioned, write_versioned
 from modalign.validation import validate
 
 CONFIG_FILE = "config.json"
@@ -28,7 +28,7 @@ def load(name: str | Path, *, precision: str = "auto", device: str = "auto") -> 
     folder = Path(name).resolve() if Path(name).is_dir() else download(str(name))
     if _is_transformers_model(folder):
         return Model(_zero_shot_spec(Checkpoint(name)), choose_device(device), precision)
-    if not (folder / CONFIG_FILE).exists() and (folder / "run.json").exists():
+    if not (folder / CONFIG_FILE).exists() and (folder / RUN_FILE).exists():
         models = ", ".join(str(config.parent) for config in sorted(folder.glob(f"*/{CONFIG_FILE}")))
         advice = f"Name one of its models: {models}" if models else "Run its command again to finish it."
         raise ModalignError(f"{name} is a run, but not a finished model. {advice}")

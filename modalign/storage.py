@@ -12,6 +12,8 @@ from modalign.errors import ModalignError
 FORMAT_VERSION = 1
 PARTIAL_SUFFIX = ".partial"
 LOCK_FILE = ".modalign.lock"
+RUN_FILE = "run.json"
+CHOOSE_ANOTHER = "Nothing was changed; choose another --out."
 
 
 def cache_root() -> Path:

@@ -1,11 +1,13 @@
 """What a model's `config.json` says: all that is needed to build it, apart from weights."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from modalign.encoders.loading import EncoderSpec
 
 JOINT_VIEW = "joint"
+STRATEGIES = ("converter", "perceiver")
 
 Start = Literal["cca", "aligned", "random"]
 RerankerKind = Literal["late-interaction", "matching"]
@@ -14,12 +16,17 @@ Rule = Literal["cosine", "corrected", "reranked"]
 CLOSED_FORM: dict[str, Start] = {"cca": "cca", "zero-shot": "aligned"}  # Methods that are just a start.
 
 
+def media_of_view(view: str, modalities: Sequence[str]) -> tuple[str, ...]:
+    return tuple(modality for modality in modalities if view in (JOINT_VIEW, modality))
+
+
 @dataclass(frozen=True)
 class LanguageSpec:
     """`settings` go to `load_language_model`; the fused tokens take on `embedding_scale`."""
 
     settings: dict[str, Any]
     embedding_scale: float
+    max_new_tokens: int
     prompt: str | None = None
 
 

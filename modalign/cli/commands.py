@@ -7,6 +7,7 @@ from typing import Any
 import modalign
 from modalign.cli.tables import comparison_table, evaluation_table, print_table
 from modalign.datasets import describe, modality_of
+from modalign.datasets.messages import printable
 from modalign.errors import ModalignError
 from modalign.progress import note
 
@@ -59,7 +60,7 @@ def search(as_json: bool, **arguments: Any) -> None:
         print(json.dumps([asdict(hit) for hit in hits], indent=2))
     else:
         for hit in hits:
-            print(f"{hit.score:.4f}\t{_one_field(hit.path)}")
+            print(f"{hit.score:.4f}\t{printable(hit.path)}")
 
 
 def caption(
@@ -81,7 +82,7 @@ def caption(
     else:
         captions = loaded.caption(files, **options)
     for file, text in zip(files, captions, strict=True):
-        print(f"{_one_field(file)}\t{_one_field(text)}")
+        print(f"{printable(file)}\t{printable(text)}")
 
 
 def explain(models: list[str], **arguments: Any) -> None:
@@ -108,8 +109,3 @@ def cache(as_json: bool, clear: bool) -> None:
         described = (str(entry.get(name, "")) for name in ("encoder", "modality", "precision"))
         print(size_in_words(entry["bytes"]), *described, sep="\t")
     note(f"{size_in_words(sum(entry['bytes'] for entry in entries))} in {features_root()}")
-
-
-def _one_field(text: str) -> str:
-    """Tabs, line breaks and terminal codes in a name or caption are shown, not obeyed."""
-    return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)

@@ -73,7 +73,9 @@ def build_parser() -> argparse.ArgumentParser:
     caption.add_argument("files", metavar="FILE", nargs="+", help="Pictures or sounds.")
     caption.add_argument("--prompt", help="Text with a placeholder, such as '<image> A photo of'.")
     caption.add_argument("--beams", type=int, default=1, help="The beam width. Default: 1, which is greedy.")
-    caption.add_argument("--max-new-tokens", type=int, default=32, metavar="N", help="Default: 32.")
+    caption.add_argument(
+        "--max-new-tokens", type=int, metavar="N", help="Default: enough for the longest training caption."
+    )
     caption.add_argument("--together", action="store_true", help="Fuse the nth picture with the nth sound.")
     add_flags(caption, Settings, only=HARDWARE)
 

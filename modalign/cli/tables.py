@@ -13,7 +13,8 @@ def comparison_table(results: dict[str, Any]) -> Rows:
         ["method", CAPTION_METRICS.get(metric, "mean recall"), *details, "tokens", "parameters", "training"]
     ]
     swept = [pair for point in results["sweep"] for pair in point["methods"].items()]
-    for name, method in swept or results["methods"].items():
+    others = [(name, method) for name, method in results["methods"].items() if name not in dict(swept)]
+    for name, method in swept + others:
         low, high = method["intervals"][metric]
         if metric == "cider":
             figures = [f"{method['bleu4']:.1f}", f"{method['loss']:.3f}"]

@@ -6,10 +6,8 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from modalign import distributed
-from modalign.alignment.spec import CLOSED_FORM, ModelSpec
+from modalign.alignment.spec import CLOSED_FORM, STRATEGIES, ModelSpec
 from modalign.comparison.costs import measure_costs
 from modalign.comparison.examples import choose_examples
 from modalign.comparison.report import write_report
@@ -18,18 +16,18 @@ from modalign.comparison.verdict import caveats, verdict
 from modalign.datasets.items import SPLITS
 from modalign.errors import ModalignError
 from modalign.evaluation import chance_recall
-from modalign.hardware import describe_hardware
+from modalign.hardware import choose_device, describe_hardware
 from modalign.progress import note
 from modalign.settings import Settings, flag, resolve_settings
 from modalign.storage import write_text
 from modalign.training.commands import open_run, settings_and_pairs
+from modalign.training.seeding import own_random_state
 from modalign.training.specs import is_aligned_pair
 from modalign.training.testing import score
 from modalign.training.trial import Trial, run_trial
 from modalign.training.tuning import choose_rate
 from modalign.training.workbench import Workbench
 
-STRATEGIES = ("converter", "perceiver")
 CONTROLS = ("converter-linear", "pool", "cca")
 WITHOUT_BUDGET = ("converter-linear", "pool", *CLOSED_FORM)
 
@@ -43,7 +41,7 @@ def compare(data: Any = None, *, config: str | Path | None = None, **settings: A
     resolved, pairs = settings_and_pairs(data, config, settings)
     if len(pairs.split("test")) < 2:
         raise ModalignError(f"A comparison needs at least two test items, but the data is {pairs}.")
-    with torch.random.fork_rng(devices=[]):
+    with own_random_state(choose_device(resolved.device)):
         bench = Workbench(resolved, pairs)
         budgets = sorted(set(resolved.tokens))
         main_budget = min(budgets, key=lambda budget: abs(budget - Settings.tokens[0]))
@@ -106,14 +104,19 @@ def _results(
 ) -> dict[str, Any]:
     settings, pairs, test = bench.settings, bench.pairs, bench.corpus("test")
     metric = "cider" if bench.language_model else "mean_recall"
-    tables = {
-        budget: {
-            "methods": {method: method_row(seeds) for method, seeds in by_method.items()},
-            "differences": differences(by_method, metric),
-        }
+
+    def table(by_method: dict[str, list[Run]]) -> dict[str, Any]:
+        rows = {method: method_row(seeds) for method, seeds in by_method.items()}
+        return {"methods": rows, "differences": differences(by_method, metric)}
+
+    main = table(runs[main_budget])
+    swept = [method for method in runs[main_budget] if method not in WITHOUT_BUDGET and len(runs) > 1]
+    sweep = [
+        {"tokens": budget, **table({method: by_method[method] for method in swept})}
         for budget, by_method in runs.items()
-    }
-    views = list(next(iter(tables[main_budget]["methods"].values()))["by_view"])
+        if swept
+    ]
+    views = list(next(iter(main["methods"].values()))["by_view"])
     towers = {modality: spec.name for modality, spec in bench.encoder_specs.items()}
     results: dict[str, Any] = {
         "objective": settings.objective,
@@ -136,8 +139,8 @@ def _results(
             "skipped": pairs.skipped,
             "notes": pairs.notes,
         },
-        **tables[main_budget],
-        "sweep": [{"tokens": budget, **table} for budget, table in tables.items()] if len(tables) > 1 else [],
+        **main,
+        "sweep": sweep,
     }
     results = json.loads(json.dumps(results))
     return {"verdict": verdict(results), "caveats": caveats(results), **results}

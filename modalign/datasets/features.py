@@ -7,6 +7,8 @@ from torch import Tensor
 
 from modalign.encoders import Tokens
 
+UPLOAD_BYTES = 2**26
+
 
 @dataclass(frozen=True)
 class Features:
@@ -48,6 +50,7 @@ class Features:
             return self
         if self.bytes > torch.cuda.mem_get_info(device)[0] / 4:
             return self
-        parts = [self.take(entries, device) for entries in torch.arange(len(self)).split(256)]
-        table = torch.cat([part.values[part.mask] for part in parts])
-        return Features(table, self.lengths.cumsum(0) - self.lengths, self.lengths)
+        starts = self.lengths.cumsum(0) - self.lengths
+        rows = (self.starts - starts).repeat_interleave(self.lengths) + torch.arange(int(self.lengths.sum()))
+        parts = rows.split(max(UPLOAD_BYTES // self.table[:1].nbytes, 1))
+        return Features(torch.cat([self.table[part].to(device) for part in parts]), starts, self.lengths)

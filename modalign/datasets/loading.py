@@ -15,6 +15,7 @@ from modalign.datasets.readers.rows import Reading, Row
 from modalign.datasets.scenes import TASKS, cached_scenes, is_generated
 from modalign.datasets.splits import carve_missing_splits, remove_leaks
 from modalign.errors import ModalignError
+from modalign.progress import note
 
 MAX_PROBLEMS_IN_ERROR = 200
 
@@ -34,6 +35,14 @@ def load_pairs(source: Any, **options: Any) -> Pairs:
         raise ModalignError(f"{pairs.name} holds no captioned pictures or sounds.")
     if problems:
         pairs.notes.append(f"Skipped {counted(pairs.skipped, 'bad row')}. The first: {problems[0]}")
+    return pairs
+
+
+def read_pairs(data: Any, options: dict[str, Any]) -> Pairs:
+    """`load_pairs`, with its notes printed."""
+    pairs = load_pairs(data, **options)
+    for remark in pairs.notes:
+        note(remark)
     return pairs
 
 

@@ -10,10 +10,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from modalign.datasets.modality import MAX_CHANNELS_OF_BARE_ARRAY
 from modalign.encoders.tokens import Tokens
 
 MAX_PADDING_SHARE = 0.2
-MAX_CHANNELS = 8
 _ITERABLE_SINGLES = str | bytes | bytearray | memoryview | io.IOBase | Mapping
 
 
@@ -31,7 +31,7 @@ def _is_batch(array: np.ndarray | Tensor, modality: str) -> bool:
     if isinstance(array, np.ndarray) and array.dtype.kind in "OUS":
         return array.ndim > 0
     if modality == "audio":
-        return array.ndim > 2 or (array.ndim == 2 and min(array.shape) > MAX_CHANNELS)
+        return array.ndim > 2 or (array.ndim == 2 and min(array.shape) > MAX_CHANNELS_OF_BARE_ARRAY)
     return modality == "image" and array.ndim == 4
 
 

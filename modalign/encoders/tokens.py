@@ -1,7 +1,8 @@
 """The one type that travels from encoders through fusion.
 
 Shapes, throughout the package: B items in a batch, N tokens in, K tokens out, D width,
-H attention heads, L length of a prepared input, T captions, E embedding width.
+H attention heads, L length of a prepared input or of a language model's row, R such rows,
+V vocabulary, T captions, E embedding width.
 """
 
 from collections.abc import Sequence
@@ -9,7 +10,6 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
 
 class Tokens(NamedTuple):
@@ -25,9 +25,14 @@ class Tokens(NamedTuple):
     @classmethod
     def pad(cls, rows: Sequence[Tensor]) -> "Tokens":
         """Stack rows of different lengths, padded on the right with zeros."""
-        values = pad_sequence(list(rows), batch_first=True)
-        lengths = torch.tensor([len(row) for row in rows], device=values.device)
-        return cls(values, torch.arange(values.shape[1], device=values.device) < lengths[:, None])
+        lengths = torch.tensor([len(row) for row in rows])
+        mask = torch.arange(int(lengths.max())) < lengths[:, None]
+        # Not pad_sequence: its backward copies the whole batch once for each row.
+        values = torch.cat(list(rows))
+        if not mask.all():
+            places = mask.flatten().nonzero()[:, 0].to(values.device)
+            values = values.new_zeros(mask.numel(), *values.shape[1:]).index_copy_(0, places, values)
+        return cls(values.unflatten(0, mask.shape), mask.to(values.device))
 
     @classmethod
     def join(cls, parts: Sequence["Tokens"]) -> "Tokens":
@@ -39,9 +44,6 @@ class Tokens(NamedTuple):
     def rows(self) -> list[Tensor]:
         """Each item's real tokens."""
         return list(self.values[self.mask].split(self.mask.sum(1).tolist()))
-
-    def select(self, items: Tensor | slice) -> "Tokens":
-        return Tokens(self.values[items], self.mask[items])
 
     def to(self, device: torch.device | str) -> "Tokens":
         return Tokens(self.values.to(device), self.mask.to(device))

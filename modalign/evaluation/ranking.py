@@ -36,16 +36,11 @@ def retrieval_metrics(
     return rank_scores(scores, links).metrics(modality)
 
 
-def rank_scores(scores: Array, links: Array, to_media_scores: Array | None = None) -> Ranks:
-    """Rank by scores [items, texts]. Text queries use `to_media_scores` [items, texts] if it is given."""
+def rank_scores(scores: Array, links: Array) -> Ranks:
+    """Rank by scores [items, texts]."""
     scores = as_matrix(scores, "The scores")
-    to_media = scores if to_media_scores is None else as_matrix(to_media_scores, "to_media_scores")
-    if to_media.shape != scores.shape:
-        raise ModalignError(
-            f"to_media_scores must be [items, texts] = {list(scores.shape)}, like the scores."
-        )
     links = as_links(links, (scores.shape[0], scores.shape[1]))
-    return Ranks(_rank_queries([scores], links), _rank_queries([to_media.T], links.flip(1)), links)
+    return Ranks(_rank_queries([scores], links), _rank_queries([scores.T], links.flip(1)), links)
 
 
 def rank_embeddings(

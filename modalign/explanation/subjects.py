@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from modalign.alignment.spec import STRATEGIES
 from modalign.datasets import as_media, load_audio
 from modalign.datasets.messages import printable
 from modalign.datasets.modality import detect_modality
@@ -19,7 +20,6 @@ from modalign.pages.data_uris import CLIP_SECONDS
 from modalign.progress import note
 from modalign.settings import Settings
 
-COMPARED = ("converter", "perceiver")
 DEFAULT_TEXT_ENCODER = Settings.text_encoder
 
 
@@ -47,7 +47,7 @@ def open_models(models: Any) -> list[Model]:
         if isinstance(given, Model):
             opened.append(given)
         else:
-            compared = [Path(given, name) for name in COMPARED if Path(given, name, CONFIG_FILE).exists()]
+            compared = [Path(given, name) for name in STRATEGIES if Path(given, name, CONFIG_FILE).exists()]
             opened += map(load, compared or [given])
     return opened
 

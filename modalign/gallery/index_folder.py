@@ -18,9 +18,8 @@ from modalign.gallery.manifest import (
     read_manifest,
 )
 from modalign.gallery.model_link import check_same_model
-from modalign.storage import PARTIAL_SUFFIX, obstacle, sole_writer
+from modalign.storage import CHOOSE_ANOTHER, PARTIAL_SUFFIX, obstacle, sole_writer
 
-CHOOSE_ANOTHER = "Nothing was changed; choose another --out."
 OWN_ARRAY = re.compile(
     rf"({'|'.join((*get_args(ArrayName), CHUNK_NAME))})-{ID_PATTERN}\.npy({re.escape(PARTIAL_SUFFIX)})?"
 )

@@ -9,7 +9,7 @@ from modalign.datasets.messages import counted
 from modalign.errors import ModalignError
 from modalign.gallery.arrays import write_array
 from modalign.gallery.chunks import encode_chunks, finished_chunks
-from modalign.gallery.index_folder import CHOOSE_ANOTHER, claim, remove_unused
+from modalign.gallery.index_folder import claim, remove_unused
 from modalign.gallery.manifest import ArrayName, Manifest, array_path, follow_link, link_to, write_manifest
 from modalign.gallery.model_link import ModelSource, as_model, link_model
 from modalign.gallery.rows import contents_id, encoded_columns, file_records, listing_id
@@ -18,6 +18,7 @@ from modalign.gallery.source_files import SourceFile, identify, list_media
 from modalign.gallery.stock import Stock
 from modalign.gallery.table import open_table, pack_names
 from modalign.progress import note
+from modalign.storage import CHOOSE_ANOTHER
 
 
 def index(

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from modalign.datasets import modality_of
 from modalign.datasets.messages import counted, printable
@@ -11,14 +11,11 @@ from modalign.gallery.queries import Query
 from modalign.pages import media_uri, render
 from modalign.storage import write_text
 
-if TYPE_CHECKING:
-    from modalign.gallery.searching import Hit
 
-
-def write_page(target: Path, query: Query, hits: Sequence["Hit"], rule: str, searched: int) -> None:
-    results = [
-        {"score": hit.score, **_shown(Path(hit.path), modality_of(hit.path) or "", hit.path)} for hit in hits
-    ]
+def write_page(
+    target: Path, query: Query, hits: Sequence[tuple[str, float]], rule: str, searched: int
+) -> None:
+    results = [{"score": score, **_shown(Path(path), modality_of(path) or "", path)} for path, score in hits]
     asked = _shown(query.raw, query.modality, query.label)
     write_text(
         target,

@@ -99,14 +99,14 @@ class Index:
         candidates = candidate_rows(self._table, modality)
         chosen = rule_for(self.model, asked, rule)
         rows, scores = best_rows(self.model, self._table, candidates, asked, chosen, top)
-        hits = [Hit(*found) for found in zip(self._paths_of(rows), scores.tolist(), strict=True)]
+        found = list(zip(self._paths_of(rows), scores.tolist(), strict=True))
         if not self.folder.is_dir():
             note(f"The indexed folder is no longer at {self.folder}. If it moved, index it again from there.")
         if html is not None:
             from modalign.gallery.page import write_page
 
-            write_page(Path(html).expanduser(), asked, hits, chosen, len(candidates))
-        return hits
+            write_page(Path(html).expanduser(), asked, found, chosen, len(candidates))
+        return [Hit(path, score) for path, score in found]
 
     def save_embeddings(self, file: str | Path) -> None:
         """Write `x.npy` with the paths in `x.paths.json`, or `x.parquet` with both as columns."""

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from modalign.alignment.spec import JOINT_VIEW
+from modalign.alignment.spec import JOINT_VIEW, media_of_view
 from modalign.alignment.weights import own_state
 from modalign.errors import ModalignError, import_extra
 from modalign.model import Model
@@ -16,7 +16,7 @@ from modalign.model_folder import load
 from modalign.onnx_export.graph import Graph
 from modalign.onnx_export.tracing import write_graph
 from modalign.progress import note
-from modalign.storage import PARTIAL_SUFFIX, write_versioned
+from modalign.storage import CHOOSE_ANOTHER, PARTIAL_SUFFIX, write_versioned
 
 EXPORT_FILE = "export.json"
 
@@ -50,7 +50,7 @@ def export(model: Model | str | Path, out: str | Path) -> list[Path]:
 
 def _views(model: Model) -> dict[str, tuple[str, ...]]:
     """The modalities that each graph takes."""
-    media = {view: model.spec.media if view == JOINT_VIEW else (view,) for view in model.spec.views}
+    media = {view: media_of_view(view, model.spec.media) for view in model.spec.views}
     return media if model.spec.language else {"text": ("text",), **media}
 
 
@@ -81,7 +81,7 @@ def _staged(out: Path) -> Iterator[Path]:
     staging = out / f".export{PARTIAL_SUFFIX}"
     existed = out.exists()
     if existed and (not out.is_dir() or set(out.iterdir()) - {staging}):
-        raise ModalignError(f"{out} is not an empty folder. Nothing was changed; choose another --out.")
+        raise ModalignError(f"{out} is not an empty folder. {CHOOSE_ANOTHER}")
     shutil.rmtree(staging, ignore_errors=True)  # What a killed export left.
     staging.mkdir(parents=True)
     try:

@@ -18,7 +18,7 @@ def media_uri(raw: Any, modality: str, pixels: int = THUMBNAIL_PIXELS) -> str | 
 
     packed = io.BytesIO()
     if modality == "image":
-        picture = load_image(raw, min_side=pixels).copy()  # It may be the caller's own picture.
+        picture = load_image(raw, min_side=pixels)
         picture.thumbnail((pixels, pixels))
         picture.save(packed, "JPEG", quality=75)
         return _data_uri("image/jpeg", packed)

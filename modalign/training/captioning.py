@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 from modalign import distributed
+from modalign.alignment.spec import media_of_view
 from modalign.encoders import Tokens
 from modalign.model import Model
 from modalign.training.corpus import Corpus
-from modalign.training.embedding import media_of_view
 from modalign.training.loop import Objective
 
 VALIDATION_ITEMS = 128  # Each costs a pass through the language model, at every validation.

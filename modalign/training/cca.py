@@ -7,10 +7,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from modalign.alignment.network import START_NORM
+from modalign.alignment.spec import media_of_view
 from modalign.evaluation import rank_embeddings
 from modalign.model import Model
 from modalign.training.corpus import Corpus
-from modalign.training.embedding import media_of_view
 
 RIDGES = (0.1, 0.3, 1.0, 3.0)
 TEXT_RIDGE_SHARE = 0.3

@@ -28,8 +28,9 @@ class History:
     losses: list[float] = field(default_factory=list)
 
     @property
-    def checks_since_best(self) -> int:
-        return len(self.curve) - 1 - self.best
+    def checks_without_gain(self) -> int:
+        scores = [point["validation"] for point in self.curve]
+        return len(scores) - 1 - scores.index(scores[self.best], min(self.best, 1))
 
     def record(self, score: float, epoch: float, higher_is_better: bool, start_is_model: bool) -> bool:
         """Add a point, and say whether it is the best. A tie goes to the later one.
@@ -45,7 +46,7 @@ class History:
         beats_start = gain > 0 or not start_is_model
         if gain >= 0 if self.best else beats_start:
             self.best = len(self.curve) - 1
-        return self.checks_since_best == 0
+        return self.best == len(self.curve) - 1
 
 
 def write_checkpoint(

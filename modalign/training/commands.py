@@ -5,17 +5,18 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from modalign.datasets import Pairs
+from modalign.datasets.loading import read_pairs
 from modalign.errors import ModalignError
+from modalign.hardware import choose_device
 from modalign.model import Model
 from modalign.progress import note
 from modalign.settings import Settings, resolve_settings
 from modalign.training import run_folder
+from modalign.training.seeding import own_random_state
 from modalign.training.trial import run_trial
 from modalign.training.tuning import choose_rate
-from modalign.training.workbench import Workbench, read_pairs
+from modalign.training.workbench import Workbench
 
 
 def settings_and_pairs(data: Any, config: str | Path | None, given: dict[str, Any]) -> tuple[Settings, Pairs]:
@@ -43,7 +44,7 @@ def train(data: Any = None, *, config: str | Path | None = None, **settings: Any
     resolved, pairs = settings_and_pairs(data, config, settings)
     if len(resolved.tokens) > 1:
         raise ModalignError("`train` takes one value for --tokens. `compare` sweeps over several.")
-    with torch.random.fork_rng(devices=[]):
+    with own_random_state(choose_device(resolved.device)):
         bench = Workbench(resolved, pairs)
         spec = bench.spec(resolved.fusion, resolved.tokens[0])
         if resolved.rerank and not (spec.reranker or spec.language):

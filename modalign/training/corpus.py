@@ -141,7 +141,10 @@ class Corpus:
     def condensed(self, model: Model, fusion: Fusion) -> "Corpus":
         """With a single frozen medium, apply once the pooling that `fusion` would do at every step."""
         (modality, *others) = model.spec.media
-        if others or modality not in self.summaries or type(fusion).condense is Fusion.condense:
+        if others or modality not in self.summaries:
+            return self
+        first = _widened(self.features[modality].take(torch.tensor([0]), model.device))
+        if fusion.condense(modality, first) is first:
             return self
         pooled = self._derived(
             modality, lambda name, tokens: fusion.condense(name, tokens).rows(), model.device

@@ -7,14 +7,10 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from modalign.alignment.spec import JOINT_VIEW
+from modalign.alignment.spec import media_of_view
 from modalign.model import Model
 from modalign.scoring import Embedded
 from modalign.training.corpus import Corpus
-
-
-def media_of_view(view: str, modalities: Sequence[str]) -> tuple[str, ...]:
-    return tuple(modality for modality in modalities if view in (JOINT_VIEW, modality))
 
 
 def embed_items(model: Model, corpus: Corpus, items: Tensor, views: Sequence[str]) -> Tensor:

@@ -7,13 +7,13 @@ from typing import Any
 from modalign import model_folder
 from modalign.datasets import Item, Pairs
 from modalign.datasets.items import canonical_split
+from modalign.datasets.loading import read_pairs
 from modalign.errors import ModalignError
 from modalign.model import Model
 from modalign.progress import note
 from modalign.training.corpus import Corpus
 from modalign.training.record import unseen_by
 from modalign.training.testing import score
-from modalign.training.workbench import read_pairs
 
 MUST_BE_NEW_TO = {"train": (), "val": ("train",), "test": ("train", "val"), "all": ("train", "val")}
 

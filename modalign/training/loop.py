@@ -23,6 +23,7 @@ from modalign.training.checkpoint import History, read_checkpoint, write_checkpo
 from modalign.training.corpus import Corpus
 from modalign.training.metrics_log import MetricsLog
 from modalign.training.recipe import Recipe
+from modalign.training.seeding import seed_torch
 
 CHECKPOINT_SECONDS = 60
 WARM_UP_SHARE = 0.1
@@ -98,7 +99,7 @@ def fit(
     if not history.curve:
         validate()
     with progress(label, steps, history.step) as advance:
-        while history.step < steps and history.checks_since_best < (recipe.patience or math.inf):
+        while history.step < steps and history.checks_without_gain < (recipe.patience or math.inf):
             epoch, batch = divmod(history.step, batches_per_epoch)
             order = torch.from_numpy(np.random.default_rng([seed, epoch]).permutation(size))
             seed_torch(model.device, seed, history.step, distributed.rank())
@@ -142,13 +143,6 @@ def compute_gradients(objective: Objective, items: Tensor, step: int) -> float:
 def rate_factor(step: int, steps: int) -> float:
     """A linear warm-up into a cosine decay."""
     return min((step + 1) / math.ceil(WARM_UP_SHARE * steps), 0.5 + 0.5 * math.cos(math.pi * step / steps))
-
-
-def seed_torch(device: torch.device, *keys: int) -> None:
-    seed = int(np.random.SeedSequence(keys).generate_state(1)[0])
-    torch.default_generator.manual_seed(seed)
-    if device.type != "cpu":
-        torch.manual_seed(seed)
 
 
 def _optimizer(objective: Objective, recipe: Recipe) -> torch.optim.Optimizer:

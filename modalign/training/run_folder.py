@@ -13,9 +13,16 @@ import yaml
 from modalign import distributed
 from modalign.errors import ModalignError
 from modalign.settings import Settings
-from modalign.storage import obstacle, read_versioned, sole_writer, write_text, write_versioned
+from modalign.storage import (
+    CHOOSE_ANOTHER,
+    RUN_FILE,
+    obstacle,
+    read_versioned,
+    sole_writer,
+    write_text,
+    write_versioned,
+)
 
-RUN_FILE = "run.json"
 # The data's fingerprint stands for where it lies and how it is read.
 LEAVE_RESULT_ALONE = {"out", "device", "tensorboard", "data", "media_root", "encoding"}
 
@@ -51,7 +58,7 @@ def claim(folder: Path, identity: dict[str, Any], settings: Settings) -> Iterato
 
 def _refuse(folder: Path, conflict: str | None) -> None:
     if conflict:
-        raise ModalignError(f"{folder} {conflict}. Nothing was changed; choose another --out.")
+        raise ModalignError(f"{folder} {conflict}. {CHOOSE_ANOTHER}")
 
 
 def _conflict(folder: Path, identity: dict[str, Any]) -> str | None:

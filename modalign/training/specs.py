@@ -11,7 +11,6 @@ from modalign.encoders import Encoder
 from modalign.encoders.loading import EncoderSpec
 from modalign.errors import ModalignError
 from modalign.fusion.base import FUSIONS
-from modalign.fusion.language import LanguageModel
 from modalign.progress import note
 from modalign.settings import Settings
 
@@ -40,27 +39,22 @@ def model_spec(
     settings: Settings,
     encoders: dict[str, EncoderSpec],
     start: Start,
-    language_model: LanguageModel | None,
+    language: LanguageSpec | None,
     fusion: str,
     tokens: int,
 ) -> ModelSpec:
-    if fusion in CLOSED_FORM and language_model:
+    if fusion in CLOSED_FORM and language:
         raise ModalignError(f"{fusion} gives no tokens, so it cannot be trained for captions.")
     if fusion == "zero-shot" and not is_aligned_pair(encoders):
         raise ModalignError("zero-shot needs the two towers of one aligned model, such as SigLIP.")
     start = CLOSED_FORM.get(fusion, start)
-    language = None
-    if language_model:
-        language = LanguageSpec(language_model.settings(), language_model.embedding_scale, settings.prompt)
     keeps_own_width = start == "aligned" and not language
     embedding_dim = encoders["text"].width if keeps_own_width else settings.embedding_dim
     spec = ModelSpec(encoders, fusion, start, embedding_dim, language=language)
     if fusion in CLOSED_FORM:
         return spec
     spec = replace(spec, output_dim=settings.output_dim, num_tokens=tokens)
-    if language_model:
-        spec = replace(spec, output_dim=language_model.width)
-    elif settings.rerank:
+    if settings.rerank and not language:
         spec = replace(spec, reranker=RERANKER_OF_FUSION.get(fusion))
     spec = _with_options(spec, settings, fusion)
     if fusion == "converter" and "hidden_dim" not in settings.fusion_options.get(fusion, {}):

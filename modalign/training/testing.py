@@ -72,8 +72,8 @@ def _score_captions(model: Model, corpus: Corpus, views: list[str], beams: int) 
         items = corpus.members(view)
         references = [list(corpus.items[item].captions) for item in items.tolist()]
         written = _write_captions(model, corpus, items, view, beams)
-        scores.figures["by_view"][view] = caption_scores(written, references).cider
         if view != views[0]:
+            scores.figures["by_view"][view] = caption_scores(written, references).cider
             continue
         # The control gives each item another's media. Shuffled, since files are often sorted by class.
         order = torch.randperm(len(items), generator=torch.Generator().manual_seed(0))
@@ -83,16 +83,19 @@ def _score_captions(model: Model, corpus: Corpus, views: list[str], beams: int) 
             loss = ratio_statistic(*caption_losses(model, corpus, items[shown], references, view))
             target |= {"cider": text.cider_statistic, "bleu4": text.bleu4_statistic, "loss": loss}
         scores.figures |= {name: statistic.value for name, statistic in scores.statistics.items()}
+        scores.figures["by_view"][view] = scores.figures["cider"]
         scores.figures["wrong_media"] = {name: statistic.value for name, statistic in scores.control.items()}
         scores.captions = written
     return scores
 
 
 def _write_captions(model: Model, corpus: Corpus, items: torch.Tensor, view: str, beams: int) -> list[str]:
+    assert model.spec.language is not None
+    length = model.spec.language.max_new_tokens
     written: dict[int, str] = {}
     with progress(f"Captioning with {model.spec.fusion}", len(items)) as advance:
         for places, media, prefix in prefixes(model, corpus, items, view, GENERATION_BATCH):
-            lines = model.language_model.generate(prefix, media, model.prompt_for(media), beams)
+            lines = model.language_model.generate(prefix, media, model.prompt_for(media), beams, length)
             written.update(zip(places.tolist(), lines, strict=True))
             advance(len(places))
     return [written[place] for place in range(len(items))]

@@ -13,11 +13,12 @@ from modalign.progress import note
 from modalign.training.calibration import calibrate_correction, calibrate_reranking
 from modalign.training.captioning import Captioning
 from modalign.training.contrastive import Contrastive
-from modalign.training.loop import fit, seed_torch
+from modalign.training.loop import fit
 from modalign.training.matching import Matching
 from modalign.training.metrics_log import MetricsLog
 from modalign.training.recipe import plan
 from modalign.training.record import read_record, write_record
+from modalign.training.seeding import seed_torch
 from modalign.training.standardising import fit_token_norms
 from modalign.training.start import inherit, load_donor, set_start
 from modalign.training.workbench import Workbench

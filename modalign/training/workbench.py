@@ -1,31 +1,24 @@
 """What all the models of one run share: the data, the frozen towers and their features."""
 
+from dataclasses import replace
 from typing import Any
 
 from torch import Tensor, nn
 
 from modalign import distributed
-from modalign.alignment.spec import ModelSpec
-from modalign.datasets import Pairs, load_pairs
+from modalign.alignment.spec import LanguageSpec, ModelSpec
+from modalign.datasets import Pairs
 from modalign.encoders import load_encoder
 from modalign.encoders.loading import describe_encoder
 from modalign.errors import ModalignError, import_extra
 from modalign.fusion.language import load_language_model
 from modalign.hardware import choose_device, compute_dtype
 from modalign.model import LANGUAGE_TOWER, Model
-from modalign.progress import note
 from modalign.settings import Settings
 from modalign.training.corpus import Corpus
-from modalign.training.loop import seed_torch
 from modalign.training.recipe import Recipe, plan
+from modalign.training.seeding import seed_torch
 from modalign.training.specs import choose_start, model_spec
-
-
-def read_pairs(data: Any, options: dict[str, Any]) -> Pairs:
-    pairs = load_pairs(data, **options)
-    for remark in pairs.notes:
-        note(remark)
-    return pairs
 
 
 class Workbench:
@@ -53,12 +46,15 @@ class Workbench:
             )
             self.encoder_specs[modality] = describe_encoder(self.encoders[modality], name, options)
         self.start = choose_start(settings, self.encoders, self.encoder_specs)
-        self.language_model = None
+        self.language_model, self.language_spec = None, None
         if captioning:
             dtype = compute_dtype(settings.precision, self.device)
-            self.language_model = load_language_model(settings.language_model, dtype=dtype, captions=captions)
-            self.language_model.check_prompt(pairs.modalities, settings.prompt, max(settings.tokens))
-            self.language_model.to(self.device)
+            model = load_language_model(settings.language_model, dtype=dtype, captions=captions)
+            length = model.length_to_write(pairs.modalities, settings.prompt, max(settings.tokens), captions)
+            self.language_model = model.to(self.device)
+            self.language_spec = LanguageSpec(
+                model.settings(), model.embedding_scale, length, settings.prompt
+            )
 
     def _check_splits(self) -> None:
         train = self.pairs.split("train")
@@ -86,7 +82,10 @@ class Workbench:
         return {name: tower for name, tower in towers.items() if not tower.trainable}
 
     def spec(self, fusion: str, tokens: int) -> ModelSpec:
-        return model_spec(self.settings, self.encoder_specs, self.start, self.language_model, fusion, tokens)
+        settings = self.settings
+        if self.language_model:
+            settings = replace(settings, output_dim=self.language_model.width)
+        return model_spec(settings, self.encoder_specs, self.start, self.language_spec, fusion, tokens)
 
     def recipe(self, learning_rate: float | None = None) -> Recipe:
         kind: str = self.start

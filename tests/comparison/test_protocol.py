@@ -19,7 +19,7 @@ STRATEGIES = ["converter", "perceiver"]
 @pytest.fixture(scope="module")
 def comparison(quick, tmp_path_factory):
     folder = tmp_path_factory.mktemp("comparison")
-    return folder, modalign.compare(**quick, **frozen_towers(), seeds=2, tokens=[2, 4], out=folder)
+    return folder, modalign.compare(**quick, **frozen_towers(), seeds=2, tokens=[4, 32], out=folder)
 
 
 def test_results_hold_every_method_seed_and_difference(comparison):
@@ -37,8 +37,9 @@ def test_results_hold_every_method_seed_and_difference(comparison):
 
 
 def test_the_strategies_are_matched_at_each_budget(comparison):
-    assert [point["tokens"] for point in comparison[1]["sweep"]] == [2, 4]
+    assert [point["tokens"] for point in comparison[1]["sweep"]] == [4, 32]
     for point in comparison[1]["sweep"]:
+        assert list(point["methods"]) == STRATEGIES
         converter, perceiver = (point["methods"][name] for name in STRATEGIES)
         assert converter["tokens"] == perceiver["tokens"] == point["tokens"]
         assert converter["parameters"] == pytest.approx(perceiver["parameters"], rel=0.1)

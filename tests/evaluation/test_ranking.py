@@ -74,12 +74,12 @@ def test_ranks_equal_brute_force_at_any_block_size(items, texts, block, seed):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(ranking, "CPU_BLOCK_SCORES", block)
         patch.setattr(ranking, "PRODUCT_SCORES", 3 * block)
-        for ranks in (
-            rank_scores(to_text, links, to_media),
-            rank_embeddings(media, captions, links, media_bias, text_bias),
+        for ranks, by_text in (
+            (rank_scores(to_text, links), to_text.T),
+            (rank_embeddings(media, captions, links, media_bias, text_bias), to_media.T),
         ):
             assert ranks.to_text.tolist() == brute_force(to_text, relevant)
-            assert ranks.to_media.tolist() == brute_force(to_media.T, relevant.T)
+            assert ranks.to_media.tolist() == brute_force(by_text, relevant.T)
 
 
 def test_identical_embeddings_tie_exactly(monkeypatch):

@@ -42,7 +42,7 @@ def test_an_item_is_the_same_alone_and_in_a_padded_batch(kind, lengths, budget):
     image, audio = picture(len(lengths)), clips(lengths)
     together = fusion({"image": image, "audio": audio}).values
     for row, clip in enumerate(audio.rows()):
-        alone = fusion({"audio": Tokens.unmasked(clip[None]), "image": image.select(slice(row, row + 1))})
+        alone = fusion({"audio": Tokens.unmasked(clip[None]), "image": Tokens.unmasked(image.values[[row]])})
         assert_close(alone.values[0], together[row], atol=1e-5, rtol=1e-5)
 
 

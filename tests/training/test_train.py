@@ -134,7 +134,7 @@ def test_training_keeps_the_best_validation_and_stops_when_patience_ends(quick, 
 def test_only_a_gain_replaces_the_start():
     history = History()
     kept = [history.record(score, 0, True, start_is_model=True) for score in (7, 7, 8, 8, 6)]
-    assert kept == [True, False, True, True, False]
+    assert kept == [True, False, True, True, False] and history.checks_without_gain == 2
 
 
 def test_random_weights_are_never_kept_even_if_validation_cannot_tell(quick, scenes, tmp_path):

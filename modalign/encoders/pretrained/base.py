@@ -25,7 +25,6 @@ class PretrainedEncoder(Encoder):
         super().__init__()
         self.checkpoint = checkpoint
         self.precision = precision
-        self.frozen = frozen
         self.model = self.load_model(compute_dtype(precision if frozen else "float32", device))
         self.model.requires_grad_(not frozen)
         # Only tokens are used, and a pooler's weights may have been left random.

@@ -1,7 +1,4 @@
-"""The language model that reads a fusion module's tokens as if they were words.
-
-Shapes: B batch, N tokens, D width, R rows, L row length, V vocabulary.
-"""
+"""The language model that reads a fusion module's tokens as if they were words."""
 
 from modalign.fusion.language.loading import load_language_model
 from modalign.fusion.language.model import LanguageModel, PromptInputs

@@ -1,5 +1,6 @@
 """A language model behind a fusion module: prompts, the caption loss and generation."""
 
+import heapq
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -81,6 +82,16 @@ class LanguageModel(nn.Module):
     ) -> None:
         """Raise if the placeholders do not match the modalities, or no room is left for a caption."""
         self._check_length(self.tokenizer.template(modalities, prompt), prefix_tokens, new_tokens)
+
+    def length_to_write(
+        self, modalities: Sequence[str], prompt: str | None, prefix_tokens: int, captions: Sequence[str]
+    ) -> int:
+        """New tokens enough for the longest of `captions`, as far as training and the context allow."""
+        self.check_prompt(modalities, prompt, prefix_tokens)
+        template = self.tokenizer.template(modalities, prompt)
+        longest = self.tokenizer.encode(heapq.nlargest(100, captions, key=len), template.joiner)
+        room = self._room_after(len(template.before) + prefix_tokens + len(template.after))
+        return int(min(max(DEFAULT_NEW_TOKENS, 1 + max(map(len, longest))), MAX_CAPTION_TOKENS, room))
 
     def embed_prompt(
         self, prefix: Tokens, modalities: Sequence[str], prompt: str | None = None

@@ -69,3 +69,12 @@ def test_an_end_token_that_is_also_a_piece_stays_text():
     pieces.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     backend = PreTrainedTokenizerFast(tokenizer_object=pieces, eos_token="</s>", unk_token="<unk>")
     assert CaptionTokenizer(backend, encoder_decoder=True).encode(["a </s>"]) == [[2, 3, 4, 5, 6]]
+
+
+def test_the_length_to_write_follows_the_captions_and_the_context(language_model):
+    model = language_model("gpt2")
+    short, middle, long = (
+        model.length_to_write(["image"], None, 4, ["a", " ".join(["dog"] * words)]) for words in (1, 40, 500)
+    )
+    assert short == 32 < middle <= long < 64
+    model.check_prompt(["image"], None, 4, long)
