@@ -1,12 +1,14 @@
-"""Faster float32 matrix products for frozen layers on x86 CPUs.
+"""Faster matrix products for frozen layers on x86 CPUs.
 
-torch sends them to MKL, which leaves AVX-512 unused on AMD processors. oneDNN, also inside
+torch sends float32 ones to MKL, which leaves AVX-512 unused on AMD processors. oneDNN, also inside
 torch, uses whatever the processor has.
 """
 
+from functools import cache
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 MIN_ROWS = 64  # Below this, setting up a oneDNN kernel costs more than it saves.
@@ -25,24 +27,50 @@ class _FrozenProduct(torch.autograd.Function):
 
 
 class OneDnnLinear(nn.Linear):
-    """An `nn.Linear` that takes the oneDNN kernel while it is frozen, float32 and on the CPU."""
+    """An `nn.Linear` that takes the oneDNN kernel while it is frozen and on the CPU."""
 
     def forward(self, input: Tensor) -> Tensor:
-        if (
-            torch.compiler.is_compiling()
-            or torch.is_autocast_enabled("cpu")
-            or input.dtype != torch.float32
-            or not input.is_cpu
-            or input.numel() < MIN_ROWS * self.in_features
-            or any(parameter.requires_grad for parameter in self.parameters())
-        ):
+        if not self._suits(input):
             return super().forward(input)
-        return _FrozenProduct.apply(input, self.weight, self.bias)
+        if not input.requires_grad:
+            return torch.ops.mkldnn._linear_pointwise(input, self.weight, self.bias, "none", [], "")
+        if input.dtype == torch.float32:
+            return _FrozenProduct.apply(input, self.weight, self.bias)
+        return super().forward(input)
+
+    def _suits(self, input: Tensor) -> bool:
+        return (
+            not torch.compiler.is_compiling()
+            and not torch.is_autocast_enabled("cpu")
+            and input.is_cpu
+            and (input.dtype == torch.float32 or (input.dtype == torch.bfloat16 and _has_bfloat16_kernels()))
+            and input.numel() >= MIN_ROWS * self.in_features
+            and not any(parameter.requires_grad for parameter in self.parameters())
+        )
+
+
+class OneDnnLinearGelu(OneDnnLinear):
+    """The same, followed by the tanh form of GELU, which takes torch a third as long as the product."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        if self._suits(input) and not input.requires_grad:
+            return torch.ops.mkldnn._linear_pointwise(input, self.weight, self.bias, "gelu", [], "tanh")
+        return F.gelu(super().forward(input), approximate="tanh")
+
+
+@cache
+def _has_bfloat16_kernels() -> bool:
+    return torch.ops.mkldnn._is_mkldnn_bf16_supported()
 
 
 def accelerate(module: nn.Module) -> None:
     """Give the linear layers of `module` the faster kernel, in place. Weights and their names stay."""
-    if torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512":
-        for layer in module.modules():
-            if type(layer) is nn.Linear:
-                layer.__class__ = OneDnnLinear
+    if not torch.backends.mkldnn.is_available() or torch.backends.cpu.get_cpu_capability() != "AVX512":
+        return
+    for layer in module.modules():
+        if type(layer) is nn.Linear:
+            layer.__class__ = OneDnnLinear
+    block: Any
+    for block in module.modules():
+        if type(block).__name__ == "SiglipMLP" and block.config.hidden_act == "gelu_pytorch_tanh":
+            block.fc1.__class__, block.activation_fn = OneDnnLinearGelu, nn.Identity()

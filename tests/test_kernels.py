@@ -5,7 +5,7 @@ import torch
 from torch import nn
 from torch.testing import assert_close
 
-from modalign.kernels import MIN_ROWS, OneDnnLinear, accelerate
+from modalign.kernels import MIN_ROWS, OneDnnLinear, OneDnnLinearGelu, accelerate
 
 pytestmark = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="torch has no oneDNN here")
 
@@ -52,3 +52,15 @@ def test_accelerating_keeps_weights_names_and_results():
     accelerate(fast)
     assert_close(fast.state_dict(), plain.state_dict())
     assert_close(fast(inputs), plain(inputs))
+
+
+@pytest.mark.parametrize("layout", INPUTS)
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 3e-2)])
+@pytest.mark.parametrize("with_gradient", [False, True])
+def test_the_fused_gelu_equals_the_separate_one(layout, dtype, tolerance, with_gradient):
+    plain, fused = nn.Linear(24, 10, dtype=dtype), OneDnnLinearGelu(24, 10, dtype=dtype).requires_grad_(False)
+    fused.load_state_dict(plain.state_dict())
+    inputs = INPUTS[layout]().to(dtype).requires_grad_(with_gradient)
+    actual = fused(inputs)
+    assert actual.requires_grad == with_gradient
+    assert_close(actual, nn.functional.gelu(plain(inputs), approximate="tanh"), atol=tolerance, rtol=0)

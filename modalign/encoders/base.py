@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from modalign.encoders.batching import as_list, length_buckets
 from modalign.encoders.examples import example_inputs
+from modalign.encoders.parallel import batch_runner
 from modalign.encoders.prefetching import prefetch_chunks
 from modalign.encoders.tokens import Tokens
 from modalign.registry import Registry
@@ -28,6 +29,8 @@ class Encoder(nn.Module):
     """Prepared numbers per batch on a CPU. About a thousand tokens stay within its caches."""
     chunk_size: int = 64
     """Inputs that are decoded, sorted by length and cached together on a CPU; fewer if they are large."""
+    thread_safe: bool = False
+    """Whether, while frozen, several threads may call `forward` at once. On a CPU that is faster."""
 
     def prepare(self, raw: Any) -> Tensor:
         """One raw input -> a tensor [L, ...] on the CPU. Only L may differ between inputs."""
@@ -84,12 +87,18 @@ class Encoder(nn.Module):
         run = self.precompute if precompute else self
         device = self.device
         scale = 1 if device.type == "cpu" else GPU_BATCH_FACTOR
-        for prepared in self.prepare_chunks(raws, self.chunk_size * min(scale, 8)):
-            rows: dict[int, Tensor] = {}
-            for members in length_buckets(prepared, self.batch_elements * scale):
-                batch = Tokens.pad([prepared[member] for member in members]).to(device)
-                rows.update(zip(members, run(*batch).rows(), strict=True))
-            yield [rows[member] for member in range(len(prepared))]
+        # Gradient and autocast modes belong to the calling thread.
+        plain = device.type == "cpu" and not self.trainable and not torch.is_autocast_enabled("cpu")
+
+        def rows_of(batch: list[Tensor]) -> list[Tensor]:
+            return run(*Tokens.pad(batch).to(device)).rows()
+
+        with batch_runner(rows_of, concurrent=plain and self.thread_safe) as run_all:
+            for prepared in self.prepare_chunks(raws, self.chunk_size * min(scale, 8)):
+                buckets = list(length_buckets(prepared, self.batch_elements * scale))
+                results = run_all([[prepared[member] for member in members] for members in buckets])
+                rows = dict(zip(chain(*buckets), chain(*results), strict=True))
+                yield [rows[member] for member in range(len(prepared))]
 
     def prepare_chunks(self, raws: Sequence[Any], size: int) -> Iterator[list[Tensor]]:
         """Prepare in threads, one chunk ahead, so that decoding runs beside compute."""

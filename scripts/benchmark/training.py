@@ -123,7 +123,7 @@ def caption_step(pairs: Pairs, folder: Path) -> Iterator[Row]:
 
     def agreement(results: dict[str, Any]) -> str:
         (loss, gradient), (plain_loss, plain_gradient) = results[OURS], results["transformers"]
-        cosine = gradient.cosine_similarity(plain_gradient, 0)
+        cosine = torch.cosine_similarity(gradient, plain_gradient, 0)
         return f"loss {loss:.3f} against {plain_loss:.3f}, gradient cosine {cosine:.4f}"
 
     yield Row(

@@ -20,6 +20,7 @@ class PretrainedEncoder(Encoder):
     """Frozen, its weights are held in the compute precision. Trainable, they are float32."""
 
     pretrained = True
+    thread_safe = True
 
     def __init__(self, checkpoint: Checkpoint, precision: str, device: torch.device, frozen: bool) -> None:
         super().__init__()

@@ -85,9 +85,8 @@ class SiglipText(PretrainedText):
         fill = (0, self.max_length - inputs.shape[1])
         output = self.model(input_ids=self._padded(F.pad(inputs, fill), F.pad(mask, fill)))
         head = getattr(self.model, "text_model", self.model).head
-        return _behind_embedding(
-            output.pooler_output, head(output.last_hidden_state[:, : mask.shape[1]]), mask
-        )
+        words = output.last_hidden_state[:, : mask.shape[1]].contiguous()
+        return _behind_embedding(output.pooler_output, head(words), mask)
 
 
 class ClipText(PretrainedText):

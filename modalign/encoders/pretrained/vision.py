@@ -13,7 +13,7 @@ from modalign.encoders.pretrained.base import PretrainedEncoder
 from modalign.encoders.tokens import Tokens
 from modalign.errors import import_extra
 
-DECODE_MARGIN = 1.4  # A JPEG is decoded at no less than this times the size that it is resized to.
+DECODE_MARGIN = 2  # A JPEG is decoded at no less than this times the size that it is resized to.
 MAX_CROPPED_ASPECT = 8
 
 
@@ -27,7 +27,7 @@ class PretrainedVision(PretrainedEncoder):
         self.processor = self.checkpoint.load(transformers.AutoImageProcessor)
         self.side, self.crops = self.read_geometry()
         # Asking for float32 asks for the reference result, so it decodes in full.
-        self.decode_side = None if self.precision == "float32" else round(DECODE_MARGIN * self.side)
+        self.decode_side = None if self.precision == "float32" else DECODE_MARGIN * self.side
         return self.load_tower(dtype)
 
     def read_geometry(self) -> tuple[int, bool]:
@@ -107,6 +107,11 @@ class MaskedAutoencoderVision(PretrainedVision):
         return Tokens.unmasked(self.model(inputs.to(self.model.dtype), noise=order).last_hidden_state.float())
 
 
+def _tokens_first_in_memory(head: Any, inputs: tuple[Tensor]) -> Tensor:
+    """Given another layout, torch's frozen attention layer copies its weights once for each token."""
+    return inputs[0].transpose(0, 1).contiguous().transpose(0, 1)
+
+
 class SiglipVision(PretrainedVision):
     aligned = True
 
@@ -114,7 +119,9 @@ class SiglipVision(PretrainedVision):
         whole = self.checkpoint.config()
         config = getattr(whole, "vision_config", whole)
         self.width = config.hidden_size
-        return self.checkpoint.model(transformers.SiglipVisionModel, dtype, config=config)
+        model = self.checkpoint.model(transformers.SiglipVisionModel, dtype, config=config)
+        getattr(model, "vision_model", model).head.register_forward_pre_hook(_tokens_first_in_memory)
+        return model
 
     def tokens_of(self, output: Any) -> Tensor:
         return torch.cat([output.pooler_output[:, None], output.last_hidden_state], 1)
