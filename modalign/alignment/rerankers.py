@@ -67,10 +67,16 @@ class MatchingHead(Reranker):
         self.latents = nn.Parameter(torch.randn(LATENTS, WIDTH))
         self.judge = nn.Sequential(nn.Linear(2 * WIDTH, WIDTH // 2), nn.GELU(), nn.Linear(WIDTH // 2, 1))
 
+    def project(self, inputs: Mapping[str, Tokens]) -> Tokens:
+        """Reading a caption does not depend on the candidate, so it is done here, once."""
+        tokens = super().project(inputs)
+        if "text" not in inputs:
+            return tokens
+        return Tokens.unmasked(attention(self.latents, tokens.values, tokens.values, tokens.mask[:, None])[0])
+
     def forward(self, media: Tensor, words: Tokens) -> Tensor:
-        said, _ = attention(self.latents, words.values, words.values, words.mask[..., None, :])
-        seen, _ = attention(said, media, media)
-        said, seen = (F.normalize(side, dim=-1) for side in (said, seen))
+        seen, _ = attention(words.values, media, media)
+        said, seen = (F.normalize(side, dim=-1) for side in (words.values, seen))
         evidence = math.sqrt(WIDTH) * torch.cat([said * seen, (said - seen).abs() / 8], -1)
         return ((said * seen).sum(-1) + self.judge(evidence)[..., 0]).mean(-1)
 

@@ -24,7 +24,8 @@ class Matching(Objective):
 
     def __init__(self, model: Model, train: Corpus, validation: Corpus) -> None:
         assert model.reranker is not None
-        super().__init__(model, train, validation, {"reranker": model.reranker})
+        condensed = train.condensed(model, model.reranker.media)
+        super().__init__(model, condensed, validation, {"reranker": model.reranker})
         self.view = model.spec.views[0]
         media, texts, _ = embed_view(model, train, self.view)
         self.item_vectors, self.text_vectors = media.vectors, texts.vectors
