@@ -78,7 +78,8 @@ class MatchingHead(Reranker):
         seen, _ = attention(words.values, media, media)
         said, seen = (F.normalize(side, dim=-1) for side in (words.values, seen))
         evidence = math.sqrt(WIDTH) * torch.cat([said * seen, (said - seen).abs() / 8], -1)
-        return ((said * seen).sum(-1) + self.judge(evidence)[..., 0]).mean(-1)
+        fits = (said * seen).sum(-1) + self.judge(evidence)[..., 0]
+        return (fits * words.mask).sum(-1) / words.mask.sum(-1)
 
 
 def build_reranker(spec: ModelSpec, dropout: float = 0.0) -> Reranker | None:
