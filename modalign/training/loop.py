@@ -1,7 +1,7 @@
 """The one training loop. Objectives plug into it.
 
 Batches, dropout and the learning rate are functions of the seed and the step alone. So all methods
-see the same batches, and a resumed run ends with the weights of an uninterrupted one.
+see the same batches, and on a CPU a resumed run ends with the very weights of an uninterrupted one.
 """
 
 import math

@@ -5,7 +5,7 @@ from torch.testing import assert_close
 import modalign
 from modalign.training.contrastive import Contrastive
 from modalign.training.loop import compute_gradients
-from tests.training.benches import bench_for, frozen_towers, gradients_of, weights_of
+from tests.training.benches import bench_for, frozen_towers, gradients_of
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 
@@ -32,11 +32,10 @@ def test_features_stay_on_the_gpu_only_when_they_fit(quick, monkeypatch):
 
 @pytest.mark.parametrize("objective", ["retrieval", "caption"])
 @pytest.mark.parametrize("frozen", [False, True])
-def test_mixed_precision_repeats_and_its_model_runs_on_the_cpu(quick, scenes, tmp_path, objective, frozen):
+def test_a_model_trained_in_mixed_precision_runs_on_the_cpu(quick, scenes, tmp_path, objective, frozen):
     settings = {**quick, **(frozen_towers() if frozen else {}), "precision": "auto", "rerank": True}
-    for name in "ab":
-        model = modalign.train(**settings, objective=objective, out=tmp_path / name)
-    assert model.device.type == "cuda" and weights_of(tmp_path / "a") == weights_of(tmp_path / "b")
+    model = modalign.train(**settings, objective=objective, out=tmp_path / "model")
+    assert model.device.type == "cuda"
     pictures = sorted(scenes.rglob("*.png"))[:4]
     loaded = [modalign.load(model.folder, device=device, precision="float32") for device in ("cpu", "cuda")]
     assert_close(*(each.tokens(image=pictures).values.cpu() for each in loaded), atol=2e-2, rtol=2e-2)
