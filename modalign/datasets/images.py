@@ -8,7 +8,7 @@ from PIL import ExifTags, Image, UnidentifiedImageError
 
 from modalign.datasets.limits import MAX_PIXELS
 from modalign.datasets.media import as_array, as_media, is_tensor
-from modalign.datasets.modality import IMAGE_FORMATS
+from modalign.datasets.modality import open_picture
 from modalign.errors import ModalignError
 
 _TURN_UPRIGHT = {
@@ -50,9 +50,7 @@ def load_image(source: Any, min_side: int | None = None) -> Image.Image:
 
 
 def _decode(content: Path | bytes, min_side: int | None) -> Image.Image:
-    Image.init()
-    formats = [name for name in IMAGE_FORMATS if name in Image.OPEN]
-    with Image.open(io.BytesIO(content) if isinstance(content, bytes) else content, formats=formats) as image:
+    with open_picture(content) as image:
         _check_size(*image.size)
         if min_side:
             image.draft(None, (min_side, min_side))

@@ -12,7 +12,8 @@ from modalign.datasets.options import ReadOptions
 from modalign.datasets.readers.memory import read_objects
 from modalign.datasets.readers.recognition import read_path
 from modalign.datasets.readers.rows import Reading, Row
-from modalign.datasets.scenes import TASKS, cached_scenes, is_generated
+from modalign.datasets.readers.split_names import split_by_media_folders
+from modalign.datasets.scenes import cached_scenes, is_generated, names_task
 from modalign.datasets.splits import carve_missing_splits, remove_leaks
 from modalign.errors import ModalignError
 from modalign.progress import note
@@ -58,13 +59,14 @@ def read_and_check(source: Any, **options: Any) -> tuple[Pairs, list[str]]:
     name, synthetic = "pairs", False
     if isinstance(source, str | os.PathLike):
         path = Path(os.path.expanduser(source))  # noqa: PTH111 (Path's raises on "~draft.csv")
-        if str(source) in TASKS and not path.exists():
+        if names_task(source):
             path = cached_scenes(str(source))
         reading = read_path(path, settings)
         name, synthetic = _name_of(path), is_generated(path)
     else:
         reading = read_objects(source, settings)
 
+    split_by_media_folders(reading)
     rows, problems = separate_bad_rows(_flag_missing_splits(reading))
     notes = list(dict.fromkeys(map(printable, reading.notes)))
     items, carved = carve_missing_splits(remove_leaks(_merge(rows, notes), notes), notes)

@@ -33,10 +33,17 @@ def detect_modality(media: Media) -> str:
     return modality_of(media.name) or ("image" if _is_picture(media.open()) else "audio")
 
 
+def open_picture(content: Path | bytes) -> Image.Image:
+    """Read the header, with the allowed decoders alone."""
+    Image.init()
+    formats = [name for name in IMAGE_FORMATS if name in Image.OPEN]
+    return Image.open(io.BytesIO(content) if isinstance(content, bytes) else content, formats=formats)
+
+
 def _is_picture(content: Any) -> bool:
     if isinstance(content, Path | bytes):
         try:
-            Image.open(io.BytesIO(content) if isinstance(content, bytes) else content).close()
+            open_picture(content).close()
         except UnidentifiedImageError:
             return False
         except Exception:  # A broken picture. Decoding it will say what is wrong.

@@ -99,6 +99,11 @@ def generate_scenes(
     return folder
 
 
+def names_task(data: object) -> bool:
+    """Whether `--data` asks for generated scenes. A user's own folder of the same name wins."""
+    return str(data) in TASKS and not Path(str(data)).exists()
+
+
 def cached_scenes(task: str) -> Path:
     """The default scenes of a task, generated on first use."""
     from filelock import FileLock

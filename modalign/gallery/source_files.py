@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 from modalign.datasets import modality_of
 from modalign.datasets.checking import media_faults
+from modalign.datasets.listing import list_files
 from modalign.datasets.media import FileMedia, Media
 from modalign.datasets.messages import counted, examples, printable
-from modalign.datasets.readers.recognition import list_files
 from modalign.errors import ModalignError
 from modalign.progress import note
 

@@ -122,3 +122,42 @@ def test_copies_merge_and_the_fingerprint_ignores_names(tmp_path):
 def test_wrong_arguments(source, options, message):
     with pytest.raises(ModalignError, match=message):
         load_pairs(source, **options)
+
+
+def pictures_in(root, folders, sidecars=False):
+    """Picture `n` lies in `folders[n]`. Returns what to load."""
+    for number, folder in enumerate(folders):
+        write(root / folder / f"{number}.png", picture(number))
+        if sidecars:
+            write(root / folder / f"{number}.txt", f"photo {number}")
+    if not sidecars:
+        rows = (f"{folder}/{number}.png,photo {number}\n" for number, folder in enumerate(folders))
+        write(root / "metadata.csv", "file_name,caption\n" + "".join(rows))
+    return root
+
+
+@pytest.mark.parametrize("sidecars", [False, True])
+@pytest.mark.parametrize("pattern", ["{}", "images/{}", "{}2017", "{}/train", "cars/{}/red"])
+def test_media_folders_name_the_splits(tmp_path, pattern, sidecars):
+    splits = ["train", "train", "val", "test"]
+    pairs = load_pairs(pictures_in(tmp_path / "test", [pattern.format(split) for split in splits], sidecars))
+    assert splits_of(pairs) == dict(enumerate(splits))
+
+
+@pytest.mark.parametrize(
+    "folders", [["test"] * 3, ["train", "car", "bus"], ["train_station", "test_tube"] * 2]
+)
+def test_other_folders_name_no_split(tmp_path, folders):
+    assert load_pairs(pictures_in(tmp_path, folders)).carved == ("val", "test")
+
+
+def test_a_test_folder_among_others_is_not_trained_on(tmp_path):
+    with pytest.raises(ModalignError, match="folder named after a split"):
+        load_pairs(pictures_in(tmp_path, ["images", "images", "images/test"]))
+
+
+def test_a_split_in_a_folder_of_its_own_is_read(tmp_path):
+    write_pictures(tmp_path, 4)
+    write(tmp_path / "train.csv", "image,caption\n0.png,a\n1.png,b\n2.png,c")
+    write(tmp_path / "test" / "captions.csv", "image,caption\n../3.png,d")
+    assert [number_of(item) for item in load_pairs(tmp_path).split("test")] == [3]

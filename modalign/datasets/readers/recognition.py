@@ -4,7 +4,7 @@ import os
 import re
 from pathlib import Path
 
-from modalign.datasets.items import SPLIT_OF_NAME
+from modalign.datasets.listing import list_files
 from modalign.datasets.messages import examples
 from modalign.datasets.modality import modality_of
 from modalign.datasets.options import ReadOptions
@@ -16,6 +16,7 @@ from modalign.datasets.readers.patterns import expand_pattern
 from modalign.datasets.readers.rows import NotACaptionFile, Reading, join_readings
 from modalign.datasets.readers.shards import read_shard
 from modalign.datasets.readers.side_by_side import Sample, pair_files, read_sample
+from modalign.datasets.readers.split_names import split_in_name
 from modalign.datasets.readers.text import read_text
 from modalign.errors import ModalignError
 
@@ -66,17 +67,8 @@ def _read_file(path: Path, options: ReadOptions) -> Reading:
 
 def _read_parts(files: list[Path], root: Path, options: ReadOptions) -> Reading:
     return join_readings(
-        [(_read_file(file, options), _split_in_name(file.relative_to(root))) for file in files]
+        [(_read_file(file, options), split_in_name(file.relative_to(root))) for file in files]
     )
-
-
-def _split_in_name(relative: Path) -> str | None:
-    """The split in `train/metadata.csv`, `test-00001.parquet` or `captions_val2017.json`."""
-    for part in reversed(relative.parts):
-        splits = {SPLIT_OF_NAME[word] for word in re.findall("[a-z]+", part.lower()) if word in SPLIT_OF_NAME}
-        if len(splits) == 1:
-            return splits.pop()
-    return None
 
 
 def _read_folder(folder: Path, options: ReadOptions) -> Reading:
@@ -90,40 +82,20 @@ def _read_folder(folder: Path, options: ReadOptions) -> Reading:
 
     samples = pair_files(files, options)
     refusals: list[ModalignError] = []
-    for candidates in _candidate_sets(files, samples):
+    sets = _candidate_sets(files, samples)
+    for candidates in sets:
         try:
             if candidates[0].name.lower().endswith(TABLE_SUFFIXES):
-                return _read_tables(candidates, folder, options)
+                return _read_tables(candidates + _other_splits(candidates, sets, folder), folder, options)
             return _read_parts(candidates, folder, options)
         except NotACaptionFile as refusal:
             refusals.append(refusal)
     if any(text for _, text in samples):
-        return _read_side_by_side(samples, folder, options)
+        return _read_side_by_side(samples, options)
     raise next(iter(refusals), None) or ModalignError(
         f"{folder} holds no captions: no CSV, TSV, JSON, JSON Lines, Parquet or tar file, "
         "and no x.txt beside an x.jpg or x.wav."
     )
-
-
-def list_files(folder: Path) -> list[Path]:
-    """Every file that is not hidden, in an order that does not depend on the file system."""
-    files: list[Path] = []
-    visited = set()
-    for parent, subfolders, names in os.walk(folder, onerror=_refuse_unreadable, followlinks=True):
-        base = Path(parent)
-        if (real := base.resolve()) in visited:  # A link that leads back up.
-            subfolders.clear()
-            continue
-        visited.add(real)
-        subfolders[:] = sorted(name for name in subfolders if not name.startswith((".", "__MACOSX")))
-        files += [base / name for name in sorted(names) if not name.startswith((".", "~$"))]
-    return files
-
-
-def _refuse_unreadable(error: OSError) -> None:
-    """Passing over it would quietly lose its files. Only a volume's own `lost+found` holds none."""
-    if Path(error.filename).name not in ("lost+found", "System Volume Information"):
-        raise ModalignError(f"Cannot list the folder {error.filename}: {error.strerror}.") from error
 
 
 def _candidate_sets(files: list[Path], samples: list[Sample]) -> list[list[Path]]:
@@ -149,6 +121,18 @@ def _candidate_sets(files: list[Path], samples: list[Sample]) -> list[list[Path]
     return sorted(filter(None, sets), key=lambda group: min(len(file.parts) for file in group))
 
 
+def _other_splits(tables: list[Path], sets: list[list[Path]], folder: Path) -> list[Path]:
+    """What completes tables that are named after splits, such as `test/test.csv` for `train.csv`."""
+    named = {split_in_name(file.relative_to(folder)) for file in tables}
+    return [
+        file
+        for group in (sets if named != {None} else [])
+        for file in group
+        if file.name.lower().endswith(TABLE_SUFFIXES)
+        and split_in_name(file.relative_to(folder)) not in {None, *named}
+    ]
+
+
 def _read_tables(files: list[Path], folder: Path, options: ReadOptions) -> Reading:
     """Read the one caption file among `files`, or one for each split."""
     readings, refusals = {}, []
@@ -159,7 +143,7 @@ def _read_tables(files: list[Path], folder: Path, options: ReadOptions) -> Readi
             refusals.append((file, str(refusal)))
     if not readings:
         raise NotACaptionFile("\n".join(message for _, message in refusals[:5]))
-    splits = [_split_in_name(file.relative_to(folder)) for file in readings]
+    splits = [split_in_name(file.relative_to(folder)) for file in readings]
     if len(readings) > 1 and (None in splits or len(set(splits)) < len(splits)):
         raise _several(folder, list(readings))
     reading = join_readings(list(zip(readings.values(), splits, strict=True)))
@@ -173,13 +157,10 @@ def _several(folder: Path, files: list[Path]) -> ModalignError:
     return ModalignError(f"{folder} holds several caption files: {names}. Give the one that you mean.")
 
 
-def _read_side_by_side(samples: list[Sample], folder: Path, options: ReadOptions) -> Reading:
+def _read_side_by_side(samples: list[Sample], options: ReadOptions) -> Reading:
     reading = Reading("captions beside their media")
     for sample in samples:
-        # Only a folder names the split here: "train_station.jpg" does not.
-        folders = next(iter(sample[0].values())).relative_to(folder).parts[:-1]
-        split = SPLIT_OF_NAME.get(folders[0].lower()) if folders else None
-        reading.rows += read_sample(sample, split, options.encoding)
+        reading.rows += read_sample(sample, options.encoding)
     if len(reading.rows) > len(samples):
         reading.notes.append("Each line of a caption file is taken as one caption.")
     return reading

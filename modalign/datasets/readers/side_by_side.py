@@ -31,7 +31,7 @@ def pair_files(files: list[Path], options: ReadOptions) -> list[Sample]:
     return samples
 
 
-def read_sample(sample: Sample, split: str | None, encoding: str) -> list[Row]:
+def read_sample(sample: Sample, encoding: str) -> list[Row]:
     paths, text = sample
     if text is None:
         first = next(iter(paths.values()))
@@ -42,4 +42,4 @@ def read_sample(sample: Sample, split: str | None, encoding: str) -> list[Row]:
         ]
     media: dict[str, Media] = {modality: FileMedia(path) for modality, path in paths.items()}
     captions = [line for _, line in numbered_lines(read_text(text, encoding))]
-    return [Row(str(text), media, caption, split) for caption in captions or [""]]
+    return [Row(str(text), media, caption) for caption in captions or [""]]
