@@ -6,7 +6,7 @@ from modalign.comparison.report import CaptionExample, QueryExample
 from modalign.comparison.tables import Run
 from modalign.training.captioning import prefixes
 from modalign.training.corpus import Corpus
-from modalign.training.embedding import embed_view
+from modalign.training.embedding import embed_items, embed_texts
 
 QUERIES_PER_OUTCOME = 2
 RESULTS_PER_QUERY = 5
@@ -31,8 +31,9 @@ def _queries(runs: dict[str, Run], test: Corpus) -> list[QueryExample]:
 
     found = {}
     for method, run in runs.items():
-        media, texts, _ = embed_view(run.trial.model, test, run.trial.model.spec.views[0])
-        cosines = texts.vectors[chosen] @ media.vectors.T
+        model = run.trial.model
+        media = embed_items(model, test, torch.arange(len(test)), model.spec.views[:1])[:, 0]
+        cosines = embed_texts(model, test, chosen) @ media.T
         found[method] = cosines.topk(min(RESULTS_PER_QUERY, len(test))).indices.tolist()
     examples = []
     for row, text in enumerate(chosen.tolist()):

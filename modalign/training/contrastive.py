@@ -48,12 +48,13 @@ class Contrastive(Objective):
         scale = scale if distributed.rank() == 0 else scale.detach()
         losses = []
         for column, view in enumerate(views):
-            present = corpus.has(view)[items]
+            distinct, own_links = corpus.without_copies(view, items, links)
+            present = corpus.has(view)[items] & distinct
             if present.any():
                 logits = scale * (media[:, column] @ captions.T).float()
                 if not present.all():
                     logits = logits.masked_fill(~present.to(model.device)[:, None], EXCLUDED)
-                losses.append(contrastive_loss(logits, links[present[links[:, 0]]]))
+                losses.append(contrastive_loss(logits, own_links[present[own_links[:, 0]]]))
         return torch.stack(losses).mean()
 
     def validate(self) -> float:

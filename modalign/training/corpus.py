@@ -81,6 +81,22 @@ class Corpus:
         texts, columns = self.links[rows >= 0, 1].unique(return_inverse=True)
         return texts, torch.stack([rows[rows >= 0], columns], 1)
 
+    def without_copies(self, view: str, items: Tensor, links: Tensor) -> tuple[Tensor, Tensor]:
+        """Items that differ only in another medium are one item under `view`, with the captions of all.
+
+        Returns which of `items` stand for themselves, and `links` moved over to those.
+        """
+        first: dict[object, int] = {}
+        contents = (
+            tuple(part for part in self.items[item].content_key if view in (JOINT_VIEW, part[0]))
+            for item in items.tolist()
+        )
+        owners = torch.tensor([first.setdefault(content, place) for place, content in enumerate(contents)])
+        distinct = owners == torch.arange(len(items))
+        if not distinct.all():
+            links = torch.stack([owners[links[:, 0]], links[:, 1]], 1).unique(dim=0)
+        return distinct, links
+
     def chunks(self, modalities: Sequence[str], members: Tensor, device: torch.device) -> list[Tensor]:
         """Split places in `members`, which are items or texts, into runs of like length that fit a cache."""
         lengths = sum(self.features[name].lengths[self._entries(name, members)] for name in modalities)

@@ -70,9 +70,11 @@ def _assemble(
 def embed_view(
     model: Model, corpus: Corpus, view: str, with_tokens: bool = False
 ) -> tuple[Embedded, Embedded, Tensor]:
-    """The items that have `view`, their distinct texts, and the links between the two."""
+    """The distinct items that have `view`, their distinct texts, and the links between the two."""
     items = corpus.members(view)
     texts, links = corpus.texts_of(items)
+    distinct, links = corpus.without_copies(view, items, links)
+    items, links = items[distinct], torch.stack([distinct.cumsum(0)[links[:, 0]] - 1, links[:, 1]], 1)
     media = Embedded(embed_items(model, corpus, items, [view])[:, 0].cpu())
     captions = Embedded(embed_texts(model, corpus, texts).cpu())
     if with_tokens:

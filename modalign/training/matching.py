@@ -9,7 +9,7 @@ from modalign.model import Model
 from modalign.training.calibration import choose_rerank_weight
 from modalign.training.contrastive import EXCLUDED, contrastive_loss
 from modalign.training.corpus import Corpus
-from modalign.training.embedding import embed_view, media_tokens, word_tokens
+from modalign.training.embedding import embed_items, embed_texts, media_tokens, word_tokens
 from modalign.training.loop import Objective
 
 HARD_ITEMS_PER_TEXT = 6
@@ -27,8 +27,9 @@ class Matching(Objective):
         condensed = train.condensed(model, model.reranker.media)
         super().__init__(model, condensed, validation, {"reranker": model.reranker})
         self.view = model.spec.views[0]
-        media, texts, _ = embed_view(model, train, self.view)
-        self.item_vectors, self.text_vectors = media.vectors, texts.vectors
+        with torch.no_grad():
+            self.item_vectors = embed_items(model, train, train.members(self.view), [self.view])[:, 0].cpu()
+            self.text_vectors = embed_texts(model, train, train.members("text")).cpu()
 
     def loss(self, items: Tensor, step: int) -> Tensor:
         model, corpus = self.model, self.train_corpus

@@ -95,7 +95,6 @@ def _train_reranker(bench: Workbench, model: Model, seed: int, folder: Path, lab
     assert model.reranker is not None
     fit_token_norms(model.reranker.to(model.device).norms, model, train)
     objective = Matching(model, train, validation)
-    objective.train_corpus = train.condensed(model, model.reranker.media)
     log = MetricsLog(folder / "metrics-rerank.jsonl", bench.settings.tensorboard)
     history = fit(objective, recipe, seed, folder, label, log)
     calibrate_reranking(model, validation)

@@ -36,3 +36,17 @@ def test_a_start_that_has_seen_the_test_split_is_refused(quick, retrieval_model,
     swapped = replace(pairs, items=[replace(item, split=turned[item.split]) for item in pairs.items])
     with pytest.raises(ModalignError, match="has seen 16 items of the test split"):
         modalign.train(**{**quick, "data": swapped}, init_from=retrieval_model, out=tmp_path)
+
+
+def test_a_picture_that_two_items_share_counts_once(retrieval_model, scenes):
+    items = load_pairs(scenes).split("test")
+    shared = [
+        {"image": items[place // 2].media["image"].open(), "caption": item.captions[0], "split": "test"}
+        for place, item in enumerate(items)
+    ]
+    with_sounds = [
+        row | {"audio": item.media["audio"].open()} for row, item in zip(shared, items, strict=True)
+    ]
+    alone, beside = (modalign.evaluate(retrieval_model, rows) for rows in (shared, with_sounds))
+    for direction in ("image_to_text", "text_to_image"):
+        assert beside[direction] == alone[direction]

@@ -87,3 +87,17 @@ def test_the_logit_scale_is_clamped(quick):
     alignment = bench.new_model(bench.spec("pool", 1), seed=0).retrieval
     alignment.log_scale.data.fill_(20)
     assert alignment.logit_scale == 100
+
+
+def test_copies_of_a_picture_are_not_each_others_negatives(quick):
+    bench = bench_for(quick)
+    model, train = bench.new_model(bench.spec("perceiver", 4), seed=0), bench.corpus("train")
+    first, second = train.items[:2]
+    copy = replace(second, media={**second.media, "image": first.media["image"]})
+    corpus = type(train).encode([first, copy], bench.encoders)
+    distinct, links = corpus.without_copies("image", torch.arange(2), corpus.links)
+    assert distinct.tolist() == [True, False] and links.tolist() == [
+        [0, text] for text in range(len(corpus.texts))
+    ]
+    assert corpus.without_copies(model.spec.views[0], torch.arange(2), corpus.links)[0].all()
+    assert Contrastive(model, corpus, corpus).loss(torch.arange(2), 0).isfinite()
