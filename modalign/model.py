@@ -173,7 +173,7 @@ class Model:
         labels = as_list(labels)
         if not labels or "{}" not in template:
             raise ModalignError("Give at least one label, and a template with {} where the label goes.")
-        texts = self.encode_text([template.replace("{}", label) for label in labels])
+        texts = self.encode_text([template.replace("{}", str(label)) for label in labels])
         chosen: dict[int, str] = {}
         for places, inputs in self._by_modality(files, modality):
             best = self.similarity(self.encode(**inputs), texts).argmax(1).tolist()

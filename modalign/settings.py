@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from modalign.datasets.options import ReadOptions
+from modalign.datasets.scenes import names_task
 from modalign.errors import ModalignError
 from modalign.validation import validate
 
@@ -134,7 +135,10 @@ class Settings(ReadOptions):
                 options |= {"image_size": 32 if self.preset == "tiny" else 64, "patch_size": 8}
         if modality == "image" and self.tune_layers:
             options["tune_layers"] = self.tune_layers
-        return name, options | self.encoder_options.get(modality, {})
+        own = self.encoder_options.get(modality, {})
+        if taken := sorted(own.keys() & {"name", "modality", "precision", "device", "captions"}):
+            raise ModalignError(f"--encoder-options cannot set {taken[0]}, which the whole run decides.")
+        return name, options | own
 
 
 def flag(name: str) -> str:
@@ -143,7 +147,7 @@ def flag(name: str) -> str:
 
 def resolve_settings(config: str | Path | None = None, **given: Any) -> Settings:
     """Keyword arguments and flags override the config file, which overrides the preset."""
-    values = {**(_read_config(Path(config)) if config else {}), **given}
+    values = {**read_config(config), **given}
     known = {setting.name: setting for setting in fields(Settings)}
     for name, value in values.items():
         if name not in known:
@@ -153,16 +157,18 @@ def resolve_settings(config: str | Path | None = None, **given: Any) -> Settings
             values[name] = str(value)
         elif isinstance(known[name].default, tuple) and not isinstance(value, list | tuple):
             values[name] = [part.strip() for part in str(value).split(",")]
-    generated = values.get("data", "scenes") in ("scenes", "scenes-joint")
+    generated = names_task(values.get("data", Settings.data))
     preset = values.setdefault("preset", "tiny" if generated else "fast")
     return validate(Settings, {**PRESETS.get(str(preset), {}), **values}, "Bad setting")
 
 
-def _read_config(path: Path) -> dict[str, Any]:
+def read_config(path: str | Path | None) -> dict[str, Any]:
+    if not path:
+        return {}
     import yaml
 
     try:
-        content = yaml.safe_load(path.read_bytes()) or {}
+        content = yaml.safe_load(Path(path).read_bytes()) or {}
     except (OSError, yaml.YAMLError, RecursionError) as error:
         raise ModalignError(f"Cannot read the config file {path}: {error}") from error
     if not isinstance(content, dict):

@@ -1,4 +1,4 @@
-"""Print a model's recall in each direction, plain and with the hubness correction."""
+"""Print a model's recall in each direction, under each of its scoring rules."""
 
 import argparse
 
@@ -11,7 +11,10 @@ parser.add_argument("--split", default="test")
 arguments = parser.parse_args()
 
 scores = modalign.evaluate(arguments.model, arguments.data, split=arguments.split)
-for rule, directions in (("cosine", scores), ("corrected", scores.get("corrected", {}))):
+for rule, directions in (
+    ("cosine", scores),
+    *((rule, scores.get(rule, {})) for rule in ("corrected", "reranked")),
+):
     for direction, recall in directions.items():
         if "_to_" in direction:
             print(

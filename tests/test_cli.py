@@ -1,5 +1,6 @@
 import errno
 import json
+import shlex
 import subprocess
 import sys
 
@@ -62,6 +63,12 @@ def test_index_then_search(capsys, retrieval_model, scenes, tmp_path):
         ("train --data scenes --fusion-options {perceiver:{depth:1}}", "mapping|options|setting"),
         ("train --data scenes --image-encoder no/such-model", "no/such-model"),
         ("train --data scenes --objective caption --prompt <image>", "placeholder"),
+        ("train --data scenes --fusion-options '{percever: {layers: 1}}'", "percever"),
+        ("train --data scenes --fusion-options '{perceiver: {heads: 0}}'", "at least 1"),
+        ("train --data scenes --encoder-options '{images: {layers: 1}}'", "'images'"),
+        ("train --data scenes --encoder-options '{image: {precision: float32}}'", "cannot set precision"),
+        ("train --config /dev/null", "Say what to train on"),
+        ("index model photos --out index --embeddings all.csv", ".npy or .parquet"),
         ("evaluate runs/nothing/here --data scenes", "runs/nothing/here"),
     ],
 )
@@ -69,7 +76,7 @@ def test_a_mistake_exits_2_with_one_message_and_writes_nothing(
     capsys, tmp_path, monkeypatch, arguments, cause
 ):
     monkeypatch.chdir(tmp_path)
-    status, printed, message = run(capsys, *arguments.split())
+    status, printed, message = run(capsys, *shlex.split(arguments))
     assert (status, printed) == (2, "") and message.count("modalign: ") == 1
     assert any(word in message for word in cause.split("|"))
     assert not list(tmp_path.iterdir())

@@ -57,3 +57,9 @@ def test_every_setting_has_a_flag(capsys):
             build_parser().parse_args([command, "--help"])
     shown = capsys.readouterr().out
     assert all(f"--{setting.name.replace('_', '-')}" in shown for setting in fields(Settings))
+
+
+def test_a_folder_named_scenes_is_the_users_own_data(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "scenes").mkdir()
+    assert resolve_settings(data="scenes").preset == "fast"

@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import asdict
+from pathlib import Path
 from typing import Any
 
 import modalign
@@ -10,6 +11,7 @@ from modalign.datasets import describe, modality_of
 from modalign.datasets.messages import printable
 from modalign.errors import ModalignError
 from modalign.progress import note
+from modalign.settings import read_config
 
 
 def compare(**settings: Any) -> None:
@@ -21,7 +23,7 @@ def compare(**settings: Any) -> None:
 
 def train(**settings: Any) -> None:
     """Train one model. The same command again resumes."""
-    if "data" not in settings and not settings["config"]:
+    if "data" not in settings | read_config(settings["config"]):
         raise ModalignError("Say what to train on: --data PATH, or --data scenes for generated ones.")
     model = modalign.train(**settings)
     from modalign.distributed import rank
@@ -47,6 +49,10 @@ def inspect(path: str, as_json: bool, **options: Any) -> None:
 
 def index(embeddings: str | None, **arguments: Any) -> None:
     """Embed a folder of pictures and sounds. Run again, it encodes only what changed."""
+    from modalign.gallery.embedding_files import check_format
+
+    if embeddings:
+        check_format(Path(embeddings))
     made = modalign.index(**arguments)
     if embeddings:
         made.save_embeddings(embeddings)

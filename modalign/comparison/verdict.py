@@ -86,17 +86,15 @@ def _weak_strategies(results: Results) -> Iterator[str]:
 
 
 def _fails_to_beat(results: Results, name: str, baseline: str) -> bool:
-    """Judged by the paired interval where there is one, and else by the scores."""
-    if gap := results["differences"].get(f"{name}-{baseline}"):
-        return not (gap["measurable"] and gap["difference"] > 0)
-    row, metric = results["methods"][name], results["metric"]
-    rival = row.get(baseline) or results["methods"].get(baseline)
-    return rival is not None and row[metric] <= rival[metric]
+    gap = results["differences"].get(f"{name}-{baseline}")
+    return gap is not None and not (gap["measurable"] and gap["difference"] > 0)
 
 
 def _unequal_budgets(results: Results) -> Iterator[str]:
-    converter, perceiver = (results["methods"].get(name) for name in ("converter", "perceiver"))
-    if converter and perceiver:
+    for point in results["sweep"] or [results]:
+        converter, perceiver = (point["methods"].get(name) for name in ("converter", "perceiver"))
+        if not (converter and perceiver):
+            continue
         for key, tolerance in (("tokens", 0), ("parameters", PARAMETER_TOLERANCE)):
             if abs(converter[key] - perceiver[key]) > tolerance * max(converter[key], perceiver[key]):
                 yield (

@@ -37,6 +37,10 @@ class TokenizingEncoder(Encoder):
         for raw in raws:
             if not isinstance(raw, str):
                 raise ModalignError(f"A text must be a string, not {type(raw).__name__}: {raw!r:.80}")
+            try:
+                raw.encode()
+            except UnicodeEncodeError:
+                raise ModalignError(f"The text {raw!r:.80} is not valid Unicode. Give it as UTF-8.") from None
         cuts = 0
         for start in range(0, len(raws), size):
             rows = self.tokenize(list(raws[start : start + size]))

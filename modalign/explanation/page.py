@@ -16,7 +16,7 @@ from modalign.explanation.subjects import DEFAULT_TEXT_ENCODER, open_media, open
 from modalign.explanation.words import choose_sentences
 from modalign.explanation.worked_example import SENTENCES, work_through
 from modalign.model import Model
-from modalign.pages import media_uri, render
+from modalign.pages import media_uri, page_path, render
 from modalign.storage import write_text
 
 
@@ -42,11 +42,7 @@ def explain(
         text_encoder: An encoder or its name, to explain instead of the first model's own.
         out: The HTML file to write.
     """
-    out = Path(out).expanduser()
-    if out.suffix.lower() not in (".html", ".htm") or out.is_dir():
-        raise ModalignError(
-            f"{out} is not an HTML file, so it is left alone. Name a file that ends in .html."
-        )
+    out = page_path(out)
     pair = choose_sentences(text, other_text, word)
     opened, subjects = open_models(models), open_media(media)
     if subjects and not opened:

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from modalign.encoders import EncoderLayer, Tokens
 from modalign.encoders.positions import sinusoidal, sinusoidal_grid
+from modalign.errors import ModalignError
 from modalign.fusion.base import Fusion, register_fusion
 from modalign.fusion.cross_attention import CrossAttention
 from modalign.fusion.layout import grid_of
@@ -46,6 +47,8 @@ class Perceiver(Fusion):
         heads: int = 3,
     ) -> None:
         super().__init__(input_dims, output_dim, num_tokens)
+        if min(width, layers, heads) < 1:
+            raise ModalignError("A perceiver's width, layers and heads must each be at least 1.")
         tagged_dims = {modality: dim + TAG_WIDTH for modality, dim in input_dims.items()}
         self.latents = nn.Parameter(0.1 * torch.randn(1, num_tokens, width))
         self.layers = nn.ModuleList(PerceiverLayer(tagged_dims, width, heads) for _ in range(layers))

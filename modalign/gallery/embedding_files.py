@@ -9,14 +9,18 @@ from modalign.gallery.arrays import ArrayFile, write_array
 from modalign.storage import atomic_path, write_text
 
 
+def check_format(file: Path) -> None:
+    if file.suffix.lower() not in (".npy", ".parquet"):
+        raise ModalignError(f"Embeddings are saved as .npy or .parquet, not as {file.name}.")
+
+
 def save_embeddings(file: Path, paths: list[str], embeddings: ArrayFile) -> None:
+    check_format(file)
     if file.suffix.lower() == ".npy":
         write_array(file, len(paths), embeddings.blocks())
         write_text(file.with_suffix(".paths.json"), json.dumps(paths, indent=0) + "\n")
-    elif file.suffix.lower() == ".parquet":
-        _save_parquet(file, paths, embeddings)
     else:
-        raise ModalignError(f"Embeddings are saved as .npy or .parquet, not as {file.name}.")
+        _save_parquet(file, paths, embeddings)
 
 
 def _save_parquet(file: Path, paths: list[str], embeddings: ArrayFile) -> None:

@@ -8,17 +8,17 @@ from modalign.datasets import modality_of
 from modalign.datasets.messages import counted, printable
 from modalign.errors import ModalignError
 from modalign.gallery.queries import Query
-from modalign.pages import media_uri, render
+from modalign.pages import media_uri, page_path, render
 from modalign.storage import write_text
 
 
 def write_page(
-    target: Path, query: Query, hits: Sequence[tuple[str, float]], rule: str, searched: int
+    target: str | Path, query: Query, hits: Sequence[tuple[str, float]], rule: str, searched: int
 ) -> None:
     results = [{"score": score, **_shown(Path(path), modality_of(path) or "", path)} for path, score in hits]
     asked = _shown(query.raw, query.modality, query.label)
     write_text(
-        target,
+        page_path(target),
         render("search.html", query=asked, hits=results, rule=rule, searched=counted(searched, "file")),
     )
 

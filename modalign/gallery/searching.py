@@ -105,7 +105,7 @@ class Index:
         if html is not None:
             from modalign.gallery.page import write_page
 
-            write_page(Path(html).expanduser(), asked, found, chosen, len(candidates))
+            write_page(html, asked, found, chosen, len(candidates))
         return [Hit(path, score) for path, score in found]
 
     def save_embeddings(self, file: str | Path) -> None:

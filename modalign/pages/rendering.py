@@ -1,10 +1,12 @@
 """Fill a template. Whatever a user wrote stays text."""
 
 from functools import cache
-from pathlib import PurePath
+from pathlib import Path, PurePath
 from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from modalign.errors import ModalignError
 
 MISSING = "–"
 
@@ -12,6 +14,16 @@ MISSING = "–"
 def render(template: str, **context: Any) -> str:
     """Render `template`, a file name in `modalign/pages/templates`."""
     return _environment().get_template(template).render(context)
+
+
+def page_path(name: str | Path) -> Path:
+    """Where a page may be written: a slip of the hand must not overwrite a photo or a data file."""
+    path = Path(name).expanduser()
+    if path.suffix.lower() not in (".html", ".htm") or path.is_dir():
+        raise ModalignError(
+            f"{path} is not an HTML file, so it is left alone. Name a file that ends in .html."
+        )
+    return path
 
 
 def number(value: float | None, digits: int = 1, signed: bool = False) -> str:

@@ -11,10 +11,11 @@ from modalign.datasets import Pairs
 from modalign.encoders import load_encoder
 from modalign.encoders.loading import describe_encoder
 from modalign.errors import ModalignError, import_extra
+from modalign.fusion.base import FUSIONS
 from modalign.fusion.language import load_language_model
 from modalign.hardware import choose_device, compute_dtype
 from modalign.model import LANGUAGE_TOWER, Model
-from modalign.settings import Settings
+from modalign.settings import Settings, flag
 from modalign.training.corpus import Corpus
 from modalign.training.recipe import Recipe, plan
 from modalign.training.seeding import seed_torch
@@ -34,6 +35,7 @@ class Workbench:
         if settings.tensorboard:
             import_extra("tensorboard", "tensorboard")
         self._check_splits()
+        self._check_option_keys()
         captions = [caption for item in pairs.split("train") for caption in item.captions]
         captioning = settings.objective == "caption"
 
@@ -68,6 +70,16 @@ class Workbench:
             raise ModalignError(
                 "All training items have the same caption, so there is nothing to tell apart."
             )
+
+    def _check_option_keys(self) -> None:
+        """Options under a misspelt key would go unused without a word."""
+        modalities = sorted({"text", "image", "audio", *self.pairs.modalities})
+        keyed = {"encoders": modalities, "encoder_options": modalities, "fusion_options": FUSIONS.names()}
+        for setting, known in keyed.items():
+            if unknown := sorted(getattr(self.settings, setting).keys() - set(known)):
+                raise ModalignError(
+                    f"{flag(setting)} names {unknown[0]!r}, which is none of: {', '.join(known)}."
+                )
 
     @property
     def revisions(self) -> dict[str, Any]:

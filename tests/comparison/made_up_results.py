@@ -1,5 +1,7 @@
 """The content of a results.json, with invented figures."""
 
+from itertools import product
+
 SCORES = {"converter": 68.4, "perceiver": 70.6, "converter-linear": 67.1, "pool": 65.9, "cca": 62.0}
 
 
@@ -55,7 +57,7 @@ def method(name, score, objective, views, tokens=16):
 
 def made_up_results(objective="retrieval", views=("image",), scores=SCORES, budgets=()):
     metric = "mean_recall" if objective == "retrieval" else "cider"
-    pairs = [("converter", "perceiver"), ("converter", "pool"), ("perceiver", "pool")]
+    pairs = [("converter", "perceiver"), *product(("converter", "perceiver"), ("pool", "cca", "zero-shot"))]
     differences = {
         f"{first}-{second}": gap(first, second, metric, scores[first] - scores[second])
         for first, second in pairs

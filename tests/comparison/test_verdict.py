@@ -72,3 +72,10 @@ def test_captions_that_ignore_the_input_are_named():
     results["differences"]["converter-wrong_media"] = gap("converter", "wrong_media", "cider", 0.4)
     [caveat] = caveats(results)
     assert "wrong input" in caveat
+
+
+def test_unequal_budgets_are_named_at_any_point_of_a_sweep():
+    results, smallest = made_up_results(), made_up_results()
+    smallest["methods"]["converter"]["tokens"], smallest["methods"]["perceiver"]["tokens"] = 2, 1
+    results["sweep"] = [smallest, made_up_results()]
+    assert "the converter has 2 tokens and the perceiver 1" in caveats(results)[0]

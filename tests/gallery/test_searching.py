@@ -110,6 +110,18 @@ def test_the_page_holds_its_media_and_keeps_text_as_text(model, photos):
     assert Path("picture.html").read_text().count("data:image/jpeg") == 1
 
 
+def test_a_page_never_replaces_a_photo(model, photos):
+    index, before = modalign.index(model, photos, "index"), (photos / "0.png").read_bytes()
+    with pytest.raises(ModalignError, match="left alone"):
+        index.search("red", html=photos / "0.png")
+    assert (photos / "0.png").read_bytes() == before
+
+
+def test_a_query_in_another_encoding_is_refused(model, photos):
+    with pytest.raises(ModalignError, match="UTF-8"):
+        modalign.index(model, photos, "index").search("caf\udce9")
+
+
 def test_saved_embeddings_read_back(made, monkeypatch):
     from pyarrow import parquet
 
