@@ -16,8 +16,9 @@ from modalign.fusion.base import FUSIONS
 from modalign.fusion.readout import Readout
 
 START_NORM = 16.0  # The length of a start's embeddings: weights of the usual size then learn at one pace.
-START_LOGIT_SCALE = {"cca": 14.0, "random": 14.0, "aligned": 50.0}
 MAX_LOGIT_SCALE = 100.0
+# Aligned models are trained at about the highest scale. Below it, training trades recall for wider margins.
+START_LOGIT_SCALE = {"cca": 14.0, "random": 14.0, "aligned": MAX_LOGIT_SCALE}
 
 
 def build_fusion(spec: ModelSpec) -> Fusion:

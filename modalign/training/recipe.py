@@ -28,7 +28,7 @@ class Recipe:
 RECIPES = {
     "cca": Recipe(10, 250, 1e-3, 0.3, (100, 2_000)),
     "random": Recipe(20, 250, 2e-3, 0.3, (200, 4_000)),
-    "aligned": Recipe(6, 250, 2e-4, 0.3, (60, 2_000)),
+    "aligned": Recipe(6, 250, 5e-5, 0.3, (60, 2_000)),
     "scratch": Recipe(30, 64, 2e-3, 0.0, (200, 20_000)),
     "tiny": Recipe(6, 64, 3e-3, 0.0, (96, 20_000), validations=6),
     "rerank": Recipe(8, 250, 2e-3, 0.2, (60, 2_000), validations=2),
