@@ -64,6 +64,8 @@ def files_to_model(pairs: Pairs, folder: Path) -> Iterator[Row]:
         loss.backward()
         optimizer.step()
 
+    for dtype in (torch.float32, compute_dtype("auto", CPU)):  # A cold step must not be extrapolated.
+        peer_step(dtype)
     best = "open_clip, best dtype, a caption a picture"
     yield Row(
         f"{len(train)} pictures to a trained perceiver, {EPOCHS} epochs, cold cache",
