@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
 
+from sentence_transformers import SentenceTransformer
+
 import modalign
 from modalign.datasets import Pairs
 from modalign.settings import Settings
@@ -47,6 +49,7 @@ def startup(pairs: Pairs, folder: Path) -> Iterator[Row]:
         torch_import,
         printed,
     )
+    SentenceTransformer(Settings.text_encoder)  # Its download is not timed.
     loading = f"SentenceTransformer({Settings.text_encoder!r}, local_files_only=True)"
     peer = f"from sentence_transformers import SentenceTransformer; {loading}.encode({QUERY!r})"
     search = python("-m", "modalign", "search", folder / "index", QUERY)
