@@ -48,7 +48,7 @@ def untrained(fusion, captions=False, precision="float32", **names):
         modality: describe_encoder(load_encoder(name, modality), str(name), {})
         for modality, name in names.items()
     }
-    language = LanguageSpec({}, embedding_scale=0.5) if captions else None
+    language = LanguageSpec({}, embedding_scale=0.5, max_new_tokens=32) if captions else None
     spec = ModelSpec(encoders, fusion, "random", 16, 24, 4, language=language)
     return Model(spec, torch.device("cpu"), precision)
 
