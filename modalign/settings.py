@@ -10,6 +10,8 @@ from modalign.datasets.scenes import names_task
 from modalign.errors import ModalignError
 from modalign.validation import validate
 
+Config = str | Path | dict[str, Any] | None  # A YAML file, or what `read_config` has read from one.
+
 SMALL_STACK = {"width": 128, "layers": 3, "norm_first": True}
 TINY_STACK = {"width": 64, "layers": 2, "norm_first": True, "dropout": 0.0}
 
@@ -145,7 +147,7 @@ def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
-def resolve_settings(config: str | Path | None = None, **given: Any) -> Settings:
+def resolve_settings(config: Config = None, **given: Any) -> Settings:
     """Keyword arguments and flags override the config file, which overrides the preset."""
     values = {**read_config(config), **given}
     known = {setting.name: setting for setting in fields(Settings)}
@@ -162,7 +164,9 @@ def resolve_settings(config: str | Path | None = None, **given: Any) -> Settings
     return validate(Settings, {**PRESETS.get(str(preset), {}), **values}, "Bad setting")
 
 
-def read_config(path: str | Path | None) -> dict[str, Any]:
+def read_config(path: Config) -> dict[str, Any]:
+    if isinstance(path, dict):
+        return path
     if not path:
         return {}
     import yaml

@@ -82,6 +82,12 @@ def test_a_mistake_exits_2_with_one_message_and_writes_nothing(
     assert not list(tmp_path.iterdir())
 
 
+def test_a_piped_config_is_read_once(tmp_path):
+    command = [sys.executable, "-m", "modalign", "train", "--config", "/dev/stdin"]
+    done = subprocess.run(command, input="data: nowhere.csv", capture_output=True, text=True, cwd=tmp_path)
+    assert done.returncode == 2 and "nowhere.csv" in done.stderr
+
+
 def exhaust_memory(**settings):
     torch.empty(2**60, dtype=torch.uint8)
 

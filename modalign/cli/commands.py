@@ -21,11 +21,12 @@ def compare(**settings: Any) -> None:
         print(results["verdict"], *results["caveats"], f"Report: {results['folder']}/report.html", sep="\n")
 
 
-def train(**settings: Any) -> None:
+def train(config: str | None, **settings: Any) -> None:
     """Train one model. The same command again resumes."""
-    if "data" not in settings | read_config(settings["config"]):
+    from_file = read_config(config)  # Once: it may be a pipe.
+    if "data" not in settings | from_file:
         raise ModalignError("Say what to train on: --data PATH, or --data scenes for generated ones.")
-    model = modalign.train(**settings)
+    model = modalign.train(config=from_file, **settings)
     from modalign.distributed import rank
 
     if rank() == 0:

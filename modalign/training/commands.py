@@ -11,7 +11,7 @@ from modalign.errors import ModalignError
 from modalign.hardware import choose_device
 from modalign.model import Model
 from modalign.progress import note
-from modalign.settings import Settings, resolve_settings
+from modalign.settings import Config, Settings, resolve_settings
 from modalign.training import run_folder
 from modalign.training.seeding import own_random_state
 from modalign.training.trial import run_trial
@@ -19,7 +19,7 @@ from modalign.training.tuning import choose_rate
 from modalign.training.workbench import Workbench
 
 
-def settings_and_pairs(data: Any, config: str | Path | None, given: dict[str, Any]) -> tuple[Settings, Pairs]:
+def settings_and_pairs(data: Any, config: Config, given: dict[str, Any]) -> tuple[Settings, Pairs]:
     """`data` is a path, data in memory, or None for what the config names."""
     in_memory = data is not None and not isinstance(data, str | Path)
     named = {} if data is None else {"data": "(in memory)" if in_memory else data}
@@ -36,7 +36,7 @@ def open_run(bench: Workbench, command: str, default_name: str) -> Iterator[Path
         yield folder
 
 
-def train(data: Any = None, *, config: str | Path | None = None, **settings: Any) -> Model:
+def train(data: Any = None, *, config: Config = None, **settings: Any) -> Model:
     """Train one model, save it in `out`, and return it. The same call again resumes.
 
     `data` is whatever `load_pairs` takes. `settings` are the fields of `Settings`.

@@ -124,9 +124,11 @@ def _candidate_sets(files: list[Path], samples: list[Sample]) -> list[list[Path]
 def _other_splits(tables: list[Path], sets: list[list[Path]], folder: Path) -> list[Path]:
     """What completes tables that are named after splits, such as `test/test.csv` for `train.csv`."""
     named = {split_in_name(file.relative_to(folder)) for file in tables}
+    if named == {None}:
+        return []
     return [
         file
-        for group in (sets if named != {None} else [])
+        for group in sets
         for file in group
         if file.name.lower().endswith(TABLE_SUFFIXES)
         and split_in_name(file.relative_to(folder)) not in {None, *named}
