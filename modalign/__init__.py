@@ -12,10 +12,10 @@ if TYPE_CHECKING:
     from modalign.comparison.protocol import compare
     from modalign.datasets import inspect_data as inspect
     from modalign.explanation import explain
-    from modalign.gallery import Index, index, search
-    from modalign.model import Model
-    from modalign.model_folder import load
-    from modalign.onnx_export import export
+    from modalign.exporting import export
+    from modalign.indexing import Index, index, search
+    from modalign.models.folder import load
+    from modalign.models.model import Model
     from modalign.training.commands import train
     from modalign.training.evaluate import evaluate
 
@@ -35,16 +35,16 @@ __all__ = [
 ]
 
 _HOMES = {
-    "Index": ("gallery", "Index"),
-    "Model": ("model", "Model"),
+    "Index": ("indexing", "Index"),
+    "Model": ("models.model", "Model"),
     "compare": ("comparison.protocol", "compare"),
     "evaluate": ("training.evaluate", "evaluate"),
     "explain": ("explanation", "explain"),
-    "export": ("onnx_export", "export"),
-    "index": ("gallery", "index"),
+    "export": ("exporting", "export"),
+    "index": ("indexing", "index"),
     "inspect": ("datasets", "inspect_data"),
-    "load": ("model_folder", "load"),
-    "search": ("gallery", "search"),
+    "load": ("models.folder", "load"),
+    "search": ("indexing", "search"),
     "train": ("training.commands", "train"),
 }
 

@@ -10,12 +10,13 @@ import pytest
 import soundfile
 from PIL import Image
 
-from modalign import model_folder, settings
+from modalign import settings
 from modalign.cli import main
 from modalign.datasets import load_pairs
 from modalign.encoders import hub
 from modalign.encoders.base import ENCODERS
 from modalign.fusion.base import FUSIONS
+from modalign.models import folder as model_folder
 from modalign.training import recipe
 from tests.tiny_checkpoints import tiny_checkpoint
 

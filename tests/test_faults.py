@@ -24,7 +24,7 @@ QUICK = [("train", "kill"), ("compare", "interrupt"), ("index", "kill"), ("cache
 CASES = [(command, fault) for command in COMMANDS for fault in EXIT_STATUS] if ROUNDS else QUICK
 PRELOADED = [
     "modalign.comparison.protocol",
-    "modalign.gallery",
+    "modalign.indexing",
     "modalign.encoders.pretrained.audio",
     "modalign.encoders.pretrained.text",
     "modalign.encoders.pretrained.vision",

@@ -13,12 +13,12 @@ from torch import nn
 from torch.testing import assert_close
 
 import modalign
-from modalign.alignment.spec import LanguageSpec, ModelSpec
 from modalign.encoders import Encoder, Tokens, load_encoder
 from modalign.encoders.base import ENCODERS
 from modalign.encoders.loading import describe_encoder
 from modalign.errors import ModalignError
-from modalign.model import Model
+from modalign.models.model import Model
+from modalign.models.spec import LanguageSpec, ModelSpec
 from tests.encoders.samples import RATE, SAMPLES, noise, picture, tiny_encoder
 from tests.tiny_checkpoints import tiny_checkpoint
 

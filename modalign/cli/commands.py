@@ -50,7 +50,7 @@ def inspect(path: str, as_json: bool, **options: Any) -> None:
 
 def index(embeddings: str | None, **arguments: Any) -> None:
     """Embed a folder of pictures and sounds. Run again, it encodes only what changed."""
-    from modalign.gallery.embedding_files import check_format
+    from modalign.indexing.embedding_files import check_format
 
     if embeddings:
         check_format(Path(embeddings))
@@ -104,7 +104,7 @@ def export(model: str, out: str) -> None:
 
 def cache(as_json: bool, clear: bool) -> None:
     """List the feature cache, or clear it."""
-    from modalign.datasets.cache_folders import clear_cache, features_root, list_cache, size_in_words
+    from modalign.features.cache_folders import clear_cache, features_root, list_cache, size_in_words
 
     if clear:
         clear_cache()

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from modalign.model import Model
+from modalign.models.model import Model
 from modalign.training.corpus import Corpus
 
 SAMPLE_ITEMS = 32

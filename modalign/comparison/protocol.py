@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 from modalign import distributed
-from modalign.alignment.spec import CLOSED_FORM, STRATEGIES, ModelSpec
 from modalign.comparison.costs import measure_costs
 from modalign.comparison.examples import choose_examples
 from modalign.comparison.report import write_report
@@ -17,6 +16,7 @@ from modalign.datasets.items import SPLITS
 from modalign.errors import ModalignError
 from modalign.evaluation import chance_recall
 from modalign.hardware import choose_device, describe_hardware
+from modalign.models.spec import CLOSED_FORM, STRATEGIES, ModelSpec
 from modalign.progress import note
 from modalign.settings import Settings, flag, resolve_settings
 from modalign.storage import write_text

@@ -9,7 +9,7 @@ from torch import Tensor
 from modalign.explanation.canvases import Canvas, canvas_of
 from modalign.explanation.matches import Matches, match_words, regions_of
 from modalign.fusion import Converter, Perceiver
-from modalign.model import Model
+from modalign.models.model import Model
 
 NOUNS = {"image": "picture", "audio": "sound"}
 

@@ -6,13 +6,13 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from modalign.alignment.heads import Encoded
-from modalign.alignment.rerankers import LateInteraction
 from modalign.encoders import Tokens
 from modalign.encoders.text import TokenizingEncoder
 from modalign.explanation.words import WORD, places_of
 from modalign.fusion import Converter
-from modalign.model import Model
+from modalign.models.heads import Encoded
+from modalign.models.model import Model
+from modalign.models.rerankers import LateInteraction
 
 
 @dataclass(frozen=True)

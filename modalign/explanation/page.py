@@ -15,7 +15,7 @@ from modalign.explanation.sentences import follow_word
 from modalign.explanation.subjects import DEFAULT_TEXT_ENCODER, open_media, open_models, open_text_encoder
 from modalign.explanation.words import choose_sentences
 from modalign.explanation.worked_example import SENTENCES, work_through
-from modalign.model import Model
+from modalign.models.model import Model
 from modalign.pages import media_uri, page_path, render
 from modalign.storage import write_text
 

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from modalign.alignment.spec import STRATEGIES
 from modalign.datasets import as_media, load_audio
 from modalign.datasets.messages import printable
 from modalign.datasets.modality import detect_modality
@@ -14,8 +13,9 @@ from modalign.encoders.batching import as_list
 from modalign.encoders.spectrogram import SAMPLE_RATE
 from modalign.errors import ModalignError
 from modalign.explanation.words import SentencePair
-from modalign.model import Model
-from modalign.model_folder import CONFIG_FILE, load
+from modalign.models.folder import CONFIG_FILE, load
+from modalign.models.model import Model
+from modalign.models.spec import STRATEGIES
 from modalign.pages.data_uris import CLIP_SECONDS
 from modalign.progress import note
 from modalign.settings import Settings

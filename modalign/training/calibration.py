@@ -5,8 +5,8 @@ from dataclasses import replace
 import torch
 
 from modalign.evaluation import hubness, rank_embeddings
-from modalign.model import Model
-from modalign.scoring import Shortlists
+from modalign.models.model import Model
+from modalign.models.scoring import Shortlists
 from modalign.training.corpus import Corpus
 from modalign.training.embedding import embed_items, embed_texts, embed_view
 

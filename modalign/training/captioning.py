@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from modalign import distributed
-from modalign.alignment.spec import media_of_view
 from modalign.encoders import Tokens
-from modalign.model import Model
+from modalign.models.model import Model
+from modalign.models.spec import media_of_view
 from modalign.training.corpus import Corpus
 from modalign.training.loop import Objective
 

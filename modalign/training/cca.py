@@ -6,10 +6,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from modalign.alignment.network import START_NORM
-from modalign.alignment.spec import media_of_view
 from modalign.evaluation import rank_embeddings
-from modalign.model import Model
+from modalign.models.model import Model
+from modalign.models.network import START_NORM
+from modalign.models.spec import media_of_view
 from modalign.training.corpus import Corpus
 
 RIDGES = (0.1, 0.3, 1.0, 3.0)

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor, nn
 
 from modalign import distributed
-from modalign.alignment.weights import load_own_state, own_state, read_tensors, write_tensors
 from modalign.errors import ModalignError
+from modalign.models.weights import load_own_state, own_state, read_tensors, write_tensors
 from modalign.progress import note
 from modalign.storage import FORMAT_VERSION, check_version
 

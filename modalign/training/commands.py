@@ -9,7 +9,7 @@ from modalign.datasets import Pairs
 from modalign.datasets.loading import read_pairs
 from modalign.errors import ModalignError
 from modalign.hardware import choose_device
-from modalign.model import Model
+from modalign.models.model import Model
 from modalign.progress import note
 from modalign.settings import Config, Settings, resolve_settings
 from modalign.training import run_folder

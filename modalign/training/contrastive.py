@@ -8,7 +8,7 @@ from torch import Tensor
 
 from modalign import distributed
 from modalign.evaluation import rank_embeddings
-from modalign.model import Model
+from modalign.models.model import Model
 from modalign.training.corpus import Corpus
 from modalign.training.embedding import embed_items, embed_texts, embed_view
 from modalign.training.loop import Objective

@@ -6,17 +6,17 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import Tensor
 
-from modalign.alignment.heads import Encoded
-from modalign.alignment.spec import JOINT_VIEW
 from modalign.datasets import Item
-from modalign.datasets.cache import cached_features
-from modalign.datasets.cache_folders import features_root
-from modalign.datasets.feature_store import temporary_features
-from modalign.datasets.features import Features
 from modalign.encoders import Encoder, Tokens
+from modalign.features.cache import cached_features
+from modalign.features.cache_folders import features_root
+from modalign.features.store import temporary_features
+from modalign.features.table import Features
 from modalign.fusion import Fusion
 from modalign.fusion.layout import summarise
-from modalign.model import Model
+from modalign.models.heads import Encoded
+from modalign.models.model import Model
+from modalign.models.spec import JOINT_VIEW
 
 CPU_CHUNK_TOKENS = 2**14  # Keeps each buffer small enough for the allocator to reuse.
 GPU_CHUNK_TOKENS = 2**18

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from modalign.alignment.spec import media_of_view
-from modalign.model import Model
-from modalign.scoring import Embedded
+from modalign.models.model import Model
+from modalign.models.scoring import Embedded
+from modalign.models.spec import media_of_view
 from modalign.training.corpus import Corpus
 
 

@@ -4,12 +4,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from modalign import model_folder
 from modalign.datasets import Item, Pairs
 from modalign.datasets.items import canonical_split
 from modalign.datasets.loading import read_pairs
 from modalign.errors import ModalignError
-from modalign.model import Model
+from modalign.models import folder as model_folder
+from modalign.models.model import Model
 from modalign.progress import note
 from modalign.training.corpus import Corpus
 from modalign.training.record import unseen_by

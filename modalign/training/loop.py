@@ -14,10 +14,10 @@ import torch
 from torch import Tensor, nn
 
 from modalign import distributed
-from modalign.alignment.weights import load_own_state, own_state
 from modalign.errors import ModalignError
 from modalign.hardware import autocast
-from modalign.model import Model
+from modalign.models.model import Model
+from modalign.models.weights import load_own_state, own_state
 from modalign.progress import progress
 from modalign.training.checkpoint import History, read_checkpoint, write_checkpoint
 from modalign.training.corpus import Corpus

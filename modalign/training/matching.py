@@ -5,7 +5,7 @@ from torch import Tensor
 
 from modalign import distributed
 from modalign.encoders import Tokens
-from modalign.model import Model
+from modalign.models.model import Model
 from modalign.training.calibration import choose_rerank_weight
 from modalign.training.contrastive import EXCLUDED, contrastive_loss
 from modalign.training.corpus import Corpus

@@ -4,13 +4,13 @@ import inspect
 from collections.abc import Mapping
 from dataclasses import replace
 
-from modalign.alignment.network import build_fusion
-from modalign.alignment.rerankers import RERANKER_OF_FUSION
-from modalign.alignment.spec import CLOSED_FORM, LanguageSpec, ModelSpec, Start
 from modalign.encoders import Encoder
 from modalign.encoders.loading import EncoderSpec
 from modalign.errors import ModalignError
 from modalign.fusion.base import FUSIONS
+from modalign.models.network import build_fusion
+from modalign.models.rerankers import RERANKER_OF_FUSION
+from modalign.models.spec import CLOSED_FORM, LanguageSpec, ModelSpec, Start
 from modalign.progress import note
 from modalign.settings import Settings
 

@@ -3,8 +3,8 @@
 import torch
 from torch import nn
 
-from modalign.alignment.heads import Standardise
-from modalign.model import Model
+from modalign.models.heads import Standardise
+from modalign.models.model import Model
 from modalign.training.corpus import Corpus
 
 SUMMARY_SAMPLE = 8192

@@ -7,12 +7,12 @@ from typing import Any
 
 from torch import nn
 
-from modalign import model_folder
-from modalign.alignment.spec import ModelSpec
-from modalign.alignment.weights import load_own_state, own_state
 from modalign.datasets import Pairs
 from modalign.errors import ModalignError
-from modalign.model import Model
+from modalign.models import folder as model_folder
+from modalign.models.model import Model
+from modalign.models.spec import ModelSpec
+from modalign.models.weights import load_own_state, own_state
 from modalign.training.cca import fit_cca
 from modalign.training.record import unseen_by
 from modalign.training.standardising import fit_summary_norms, fit_token_norms

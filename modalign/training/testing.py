@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
-from modalign import scoring
 from modalign.evaluation import Ranks, Statistic, caption_scores, ratio_statistic
-from modalign.model import Model
+from modalign.models import scoring
+from modalign.models.model import Model
 from modalign.progress import progress
 from modalign.training.captioning import caption_losses, prefixes
 from modalign.training.corpus import Corpus

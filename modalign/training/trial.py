@@ -5,10 +5,11 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from modalign import distributed, model_folder
-from modalign.alignment.rerankers import build_reranker
-from modalign.alignment.spec import CLOSED_FORM, ModelSpec
-from modalign.model import Model
+from modalign import distributed
+from modalign.models import folder as model_folder
+from modalign.models.model import Model
+from modalign.models.rerankers import build_reranker
+from modalign.models.spec import CLOSED_FORM, ModelSpec
 from modalign.progress import note
 from modalign.training.calibration import calibrate_correction, calibrate_reranking
 from modalign.training.captioning import Captioning

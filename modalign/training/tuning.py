@@ -3,7 +3,7 @@
 import math
 from pathlib import Path
 
-from modalign.alignment.spec import CLOSED_FORM, ModelSpec
+from modalign.models.spec import CLOSED_FORM, ModelSpec
 from modalign.progress import note
 from modalign.training.loop import Diverged
 from modalign.training.trial import run_trial

@@ -6,15 +6,15 @@ from typing import Any
 from torch import Tensor, nn
 
 from modalign import distributed
-from modalign.alignment.spec import LanguageSpec, ModelSpec
 from modalign.datasets import Pairs
 from modalign.encoders import load_encoder
 from modalign.encoders.loading import describe_encoder
 from modalign.errors import ModalignError, import_extra
 from modalign.fusion.base import FUSIONS
-from modalign.fusion.language import load_language_model
 from modalign.hardware import choose_device, compute_dtype
-from modalign.model import LANGUAGE_TOWER, Model
+from modalign.language import load_language_model
+from modalign.models.model import LANGUAGE_TOWER, Model
+from modalign.models.spec import LanguageSpec, ModelSpec
 from modalign.settings import Settings, flag
 from modalign.training.corpus import Corpus
 from modalign.training.recipe import Recipe, plan

@@ -18,8 +18,8 @@ import modalign
 from modalign.datasets import Pairs
 from modalign.encoders import Tokens
 from modalign.fusion import Perceiver
-from modalign.fusion.language import load_language_model
 from modalign.hardware import autocast, compute_dtype
+from modalign.language import load_language_model
 from modalign.settings import Settings
 from scripts.benchmark.timing import OURS, Row
 

@@ -9,7 +9,7 @@ from torch.testing import assert_close
 
 import modalign
 from modalign import ModalignError
-from modalign.alignment.weights import read_tensors
+from modalign.models.weights import read_tensors
 from modalign.training import contrastive, loop
 from modalign.training.checkpoint import History
 from modalign.training.embedding import embed_view

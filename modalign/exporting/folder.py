@@ -1,0 +1,95 @@
+"""The folder of an export: graphs, preprocessing files, and the `export.json` that describes them."""
+
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from modalign.errors import ModalignError, import_extra
+from modalign.exporting.graph import Graph
+from modalign.exporting.tracing import write_graph
+from modalign.models.folder import load
+from modalign.models.model import Model
+from modalign.models.spec import JOINT_VIEW, media_of_view
+from modalign.models.weights import own_state
+from modalign.progress import note
+from modalign.storage import CHOOSE_ANOTHER, PARTIAL_SUFFIX, write_versioned
+
+EXPORT_FILE = "export.json"
+
+
+def export(model: Model | str | Path, out: str | Path) -> list[Path]:
+    """Write each tower, with its fusion, as float32 ONNX. Returns the files written.
+
+    Args:
+        model: A model, its folder or its Hugging Face id.
+        out: A new or empty folder.
+    """
+    for module in ("onnx", "onnxscript", "onnxruntime"):
+        import_extra(module, "onnx")
+    out = Path(out)
+    with _staged(out) as folder, torch.random.fork_rng(devices=[]):
+        model = _in_float32(model)
+        graphs = {name: Graph(model, modalities) for name, modalities in _views(model).items()}
+        modalities = [name for name in graphs if name != JOINT_VIEW]
+        content: dict[str, Any] = {
+            "preprocessing": {name: _save_preprocessing(model, name, folder) for name in modalities},
+            "graphs": {},
+        }
+        for name, graph in graphs.items():
+            note(f"Exporting {name}.onnx.")
+            content["graphs"][f"{name}.onnx"] = write_graph(graph, folder / f"{name}.onnx")
+        if model.spec.language:
+            content["prompt"] = model.spec.language.prompt
+        write_versioned(folder / EXPORT_FILE, "export", content)
+    return sorted(path for path in out.rglob("*") if path.is_file())
+
+
+def _views(model: Model) -> dict[str, tuple[str, ...]]:
+    """The modalities that each graph takes."""
+    media = {view: media_of_view(view, model.spec.media) for view in model.spec.views}
+    return media if model.spec.language else {"text": ("text",), **media}
+
+
+def _in_float32(model: Model | str | Path) -> Model:
+    """The model on the CPU in float32. One that the caller holds is copied, and left as it is."""
+    if not isinstance(model, Model):
+        return load(model, precision="float32", device="cpu")
+    copy = Model(model.spec, torch.device("cpu"), "float32")
+    copy.folder = model.folder
+    copy.alignment.load_state_dict(model.alignment.state_dict())
+    for modality in model.spec.encoders.keys() & model.towers.keys():
+        copy.encoder(modality).load_state_dict(own_state(model.towers[modality]), strict=False)
+    return copy
+
+
+def _save_preprocessing(model: Model, modality: str, folder: Path) -> dict[str, Any]:
+    files = folder / modality
+    files.mkdir()
+    settings = model.encoder(modality).save_preprocessing(files)
+    if not any(files.iterdir()):
+        files.rmdir()
+    return {"encoder": model.spec.encoders[modality].name, **settings}
+
+
+@contextmanager
+def _staged(out: Path) -> Iterator[Path]:
+    """Yield a folder whose contents move into `out` only once they are all there, `export.json` last."""
+    staging = out / f".export{PARTIAL_SUFFIX}"
+    existed = out.exists()
+    if existed and (not out.is_dir() or set(out.iterdir()) - {staging}):
+        raise ModalignError(f"{out} is not an empty folder. {CHOOSE_ANOTHER}")
+    shutil.rmtree(staging, ignore_errors=True)  # What a killed export left.
+    staging.mkdir(parents=True)
+    try:
+        yield staging
+        for path in sorted(staging.iterdir(), key=lambda path: path.name == EXPORT_FILE):
+            path.rename(out / path.name)
+    finally:
+        shutil.rmtree(staging)
+        if not existed:
+            with suppress(OSError):  # It goes only if it is empty.
+                out.rmdir()

@@ -1,0 +1,1 @@
+"""The cache of frozen encoders' features, and a data set of them."""

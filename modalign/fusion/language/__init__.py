@@ -1,6 +1,0 @@
-"""The language model that reads a fusion module's tokens as if they were words."""
-
-from modalign.fusion.language.loading import load_language_model
-from modalign.fusion.language.model import LanguageModel, PromptInputs
-
-__all__ = ["LanguageModel", "PromptInputs", "load_language_model"]

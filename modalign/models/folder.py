@@ -1,0 +1,88 @@
+"""A model on disk: `config.json` and safetensors files. It holds no pickle and no import path."""
+
+import json
+from dataclasses import asdict
+from pathlib import Path
+
+import torch
+from torch import nn
+
+from modalign.encoders.hub import Checkpoint, download, hash_folder
+from modalign.encoders.loading import EncoderSpec
+from modalign.errors import ModalignError
+from modalign.hardware import choose_device
+from modalign.models.model import Model, tower_file
+from modalign.models.spec import ModelSpec
+from modalign.models.weights import load_own_state, own_state, read_tensors, write_tensors
+from modalign.storage import RUN_FILE, read_versioned, write_versioned
+from modalign.validation import validate
+
+CONFIG_FILE = "config.json"
+WEIGHTS_FILE = "model.safetensors"
+QUERIES_FILE = "model-training-queries.safetensors"
+
+
+def load(name: str | Path, *, precision: str = "auto", device: str = "auto") -> Model:
+    """Open a trained model, or an already aligned one such as SigLIP, by folder or Hugging Face id."""
+    name = Path(name).expanduser() if str(name).startswith("~") else name
+    folder = Path(name).resolve() if Path(name).is_dir() else download(str(name))
+    if _is_transformers_model(folder):
+        return Model(_zero_shot_spec(Checkpoint(name)), choose_device(device), precision)
+    if not (folder / CONFIG_FILE).exists() and (folder / RUN_FILE).exists():
+        models = ", ".join(str(config.parent) for config in sorted(folder.glob(f"*/{CONFIG_FILE}")))
+        advice = f"Name one of its models: {models}" if models else "Run its command again to finish it."
+        raise ModalignError(f"{name} is a run, but not a finished model. {advice}")
+    spec = validate(ModelSpec, read_versioned(folder / CONFIG_FILE, "model"), str(folder / CONFIG_FILE))
+    with torch.random.fork_rng(devices=[]):  # Weights are drawn, and at once replaced.
+        model = Model(spec, choose_device(device), precision)
+    load_own_state(_heads(model), read_tensors(folder / WEIGHTS_FILE), folder / WEIGHTS_FILE)
+    if spec.language is None:
+        queries = read_tensors(folder / QUERIES_FILE)
+        model.training_queries = {view: vectors.float() for view, vectors in queries.items()}
+    model.folder = folder
+    return model
+
+
+def save(model: Model, folder: Path) -> None:
+    """Write a newly trained model. The config comes last, so a folder that has one is whole."""
+    write_tensors(folder / WEIGHTS_FILE, own_state(_heads(model)))
+    if model.spec.language is None:
+        queries = {view: vectors.half() for view, vectors in model.training_queries.items()}
+        write_tensors(folder / QUERIES_FILE, queries)
+    for name, tower in model.towers.items():
+        if state := own_state(tower):
+            write_tensors(tower_file(folder, name), state)
+    write_versioned(folder / CONFIG_FILE, "model", asdict(model.spec))
+    model.folder = folder.resolve()
+
+
+def fingerprint(model: Model) -> str:
+    """Equal for two models exactly when their config and weights are."""
+    if model.folder:
+        return hash_folder(model.folder, [CONFIG_FILE, "model*.safetensors"])
+    return str(model.spec.encoders["text"].revision)
+
+
+def _heads(model: Model) -> nn.Module:
+    return nn.ModuleDict(
+        {"alignment": model.alignment, **({"reranker": model.reranker} if model.reranker else {})}
+    )
+
+
+def _is_transformers_model(folder: Path) -> bool:
+    try:
+        return "model_type" in json.loads((folder / CONFIG_FILE).read_bytes())
+    except (OSError, ValueError, TypeError, RecursionError):
+        return False
+
+
+def _zero_shot_spec(checkpoint: Checkpoint) -> ModelSpec:
+    config = checkpoint.config()
+    if config.model_type not in ("siglip", "clip"):
+        raise ModalignError(
+            f"{checkpoint.name} is a {config.model_type} model, not an aligned pair such as SigLIP or CLIP. "
+            "Train an alignment on it, or open it with modalign.encoders.load_encoder."
+        )
+    width = config.projection_dim if config.model_type == "clip" else config.text_config.projection_size
+    tower = EncoderSpec(checkpoint.name, width, aligned=True, revision=checkpoint.revision)
+    return ModelSpec({"image": tower, "text": tower}, "zero-shot", "aligned", embedding_dim=width)

@@ -1,5 +1,0 @@
-"""A model's towers as ONNX graphs, with what it takes to feed them without modalign."""
-
-from modalign.onnx_export.folder import export
-
-__all__ = ["export"]

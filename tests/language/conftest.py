@@ -1,0 +1,87 @@
+import functools
+
+import pytest
+import torch
+import transformers
+
+from modalign.encoders.subwords import END, PAD, START, train_tokenizer
+from modalign.encoders.tokens import Tokens
+from modalign.language import load_language_model
+
+CAPTIONS = [
+    ["a dog runs on the grass", "a dog runs", "a dog runs", "the brown dog is wet"],
+    ["two men sit"],
+    ["a girl in red", ""],
+    ["a girl in red", "two girls on a swing near the old house"],
+    ["a cat"],
+]
+LLAMA = {
+    "hidden_size": 32,
+    "intermediate_size": 48,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "initializer_range": 0.2,
+}
+ARCHITECTURES = {
+    "llama": ("llama", LLAMA),
+    "gpt2": ("gpt2", {"n_embd": 32, "n_layer": 2, "n_head": 4, "n_positions": 64, "initializer_range": 0.2}),
+    "t5": ("t5", {"d_model": 32, "d_ff": 48, "d_kv": 8, "num_layers": 1, "decoder_start_token_id": PAD}),
+    "alibi": ("bloom", {"hidden_size": 32, "n_layer": 2, "n_head": 4, "initializer_range": 0.2}),
+    "capped": ("gemma2", {**LLAMA, "head_dim": 8, "final_logit_softcapping": 2.0}),
+    # The window is wider than the probe and narrower than the longest caption's row.
+    "windowed": ("mistral", {**LLAMA, "sliding_window": 16}),
+    "convolutional": ("lfm2", {**LLAMA, "layer_types": ["conv", "full_attention"]}),
+}
+
+
+@pytest.fixture
+def captions():
+    return CAPTIONS
+
+
+@pytest.fixture(scope="session")
+def language_model(tmp_path_factory):
+    """Load a tiny random model by its key in ARCHITECTURES, once."""
+    texts = [text for item in CAPTIONS for text in item]
+    subwords = train_tokenizer(texts * 2, 320)
+    tokenizer = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=subwords, bos_token=subwords.id_to_token(START), eos_token=subwords.id_to_token(END)
+    )
+
+    @functools.cache
+    def load(kind, dtype=torch.float32):
+        torch.manual_seed(0)
+        if kind == "scratch":
+            return load_language_model("scratch", captions=texts)
+        model_type, sizes = ARCHITECTURES[kind]
+        config = transformers.AutoConfig.for_model(
+            model_type,
+            vocab_size=len(tokenizer),
+            pad_token_id=PAD,
+            bos_token_id=START,
+            eos_token_id=END,
+            **sizes,
+        )
+        auto_class = transformers.AutoModelForSeq2SeqLM if kind == "t5" else transformers.AutoModelForCausalLM
+        model = auto_class.from_config(config)
+        # Settings that `generate` must not inherit.
+        model.generation_config.update(do_sample=True, temperature=5.0, repetition_penalty=3.0)
+        folder = tmp_path_factory.mktemp(kind)
+        model.save_pretrained(folder)
+        tokenizer.save_pretrained(folder)
+        return load_language_model(str(folder), dtype=dtype)
+
+    return load
+
+
+@pytest.fixture
+def ragged_prefix():
+    """A prefix for CAPTIONS with a full row, a hole and empty rows; its padding is NaN."""
+
+    def make(model):
+        mask = torch.tensor([[1, 1, 1, 1], [1, 0, 1, 0], [0, 0, 0, 0], [0, 0, 0, 0], [0, 1, 1, 1]]).bool()
+        values = torch.randn(*mask.shape, model.width) * model.embedding_scale
+        return Tokens(values.masked_fill(~mask[..., None], torch.nan).requires_grad_(), mask)
+
+    return make
