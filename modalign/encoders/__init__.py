@@ -8,7 +8,7 @@ from modalign.encoders.layers import EncoderLayer, EncoderStack
 from modalign.encoders.loading import load_encoder
 from modalign.encoders.lstm import LstmEncoder
 from modalign.encoders.text import TextEncoder
-from modalign.encoders.tokens import Tokens
+from modalign.encoders.tokens import Layout, Tokens
 from modalign.encoders.vision import VisionEncoder
 
 __all__ = [
@@ -16,6 +16,7 @@ __all__ = [
     "Encoder",
     "EncoderLayer",
     "EncoderStack",
+    "Layout",
     "LstmEncoder",
     "TextEncoder",
     "Tokens",

@@ -12,17 +12,19 @@ from modalign.encoders.batching import as_list, length_buckets
 from modalign.encoders.examples import example_inputs
 from modalign.encoders.parallel import batch_runner
 from modalign.encoders.prefetching import prefetch_chunks
-from modalign.encoders.tokens import Tokens
+from modalign.encoders.tokens import SEQUENCE, Layout, Tokens
 from modalign.registry import Registry
 
 GPU_BATCH_FACTOR = 32
 
 
 class Encoder(nn.Module):
-    """A subclass sets `modality` and `width`, and writes `prepare` and `forward`."""
+    """A subclass sets `modality`, `width` and any `layout`, and writes `prepare` and `forward`."""
 
     modality: str
     width: int
+    layout: Layout = SEQUENCE
+    """Class tokens, then a grid or a rate. Every `Tokens` that the encoder gives carries it."""
     aligned: bool = False
     """Whether the first token is an embedding that is already aligned with another tower's."""
     batch_elements: int = 2**18
@@ -39,6 +41,10 @@ class Encoder(nn.Module):
     def forward(self, inputs: Tensor, mask: Tensor) -> Tokens:
         """Prepared inputs [B, L, ...], padded on the right, and their mask [B, L] -> Tokens."""
         raise NotImplementedError
+
+    def __call__(self, inputs: Tensor, mask: Tensor) -> Tokens:
+        values, mask = super().__call__(inputs, mask)
+        return Tokens(values, mask, self.layout)
 
     @classmethod
     def for_training(cls, captions: Sequence[str], **options: Any) -> Self:
@@ -75,12 +81,12 @@ class Encoder(nn.Module):
 
     def finish(self, precomputed: Tokens) -> Tokens:
         """The rest of `forward`."""
-        return self(*precomputed) if self.trainable else precomputed
+        return self(*precomputed) if self.trainable else Tokens(*precomputed, self.layout)
 
     def encode(self, raws: Any) -> Tokens:
         """Raw inputs, or just one -> Tokens. Gradients flow where the encoder is trainable."""
         rows = [row for chunk in self.stream(as_list(raws, self.modality)) for row in chunk]
-        return Tokens.pad(rows) if rows else Tokens.unmasked(torch.empty(0, 0, self.width))
+        return Tokens.pad(rows, self.layout) if rows else Tokens.unmasked(torch.empty(0, 0, self.width))
 
     def stream(self, raws: Sequence[Any], *, precompute: bool = False) -> Iterator[list[Tensor]]:
         """Yield each input's real tokens [N, D], in order, a chunk at a time."""

@@ -5,25 +5,48 @@ H attention heads, L length of a prepared input or of a language model's row, R 
 V vocabulary, T captions, E embedding width.
 """
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
 
-class Tokens(NamedTuple):
-    """`values` [B, N, D], and `mask` [B, N], which is True where a token is real."""
+@dataclass(frozen=True)
+class Layout:
+    """Where an encoder's tokens lie. The default is a plain sequence.
+
+    Args:
+        leading: How many class and register tokens come first. The first of them stands for the whole.
+        grid: The rows and columns of the patches that follow, row by row.
+        rate: For a sequence in time, its tokens a second.
+    """
+
+    leading: int = 0
+    grid: tuple[int, int] | None = None
+    rate: float | None = None
+
+
+SEQUENCE = Layout()
+
+
+@dataclass(frozen=True, eq=False)
+class Tokens:
+    """`values` [B, N, D], and `mask` [B, N], which is True where a token is real. Unpacks as those two."""
 
     values: Tensor
     mask: Tensor
+    layout: Layout = SEQUENCE
+
+    def __iter__(self) -> Iterator[Tensor]:
+        return iter((self.values, self.mask))
 
     @classmethod
-    def unmasked(cls, values: Tensor) -> "Tokens":
-        return cls(values, torch.ones(values.shape[:2], dtype=torch.bool, device=values.device))
+    def unmasked(cls, values: Tensor, layout: Layout = SEQUENCE) -> "Tokens":
+        return cls(values, torch.ones(values.shape[:2], dtype=torch.bool, device=values.device), layout)
 
     @classmethod
-    def pad(cls, rows: Sequence[Tensor]) -> "Tokens":
+    def pad(cls, rows: Sequence[Tensor], layout: Layout = SEQUENCE) -> "Tokens":
         """Stack rows of different lengths, padded on the right with zeros."""
         lengths = torch.tensor([len(row) for row in rows])
         mask = torch.arange(int(lengths.max())) < lengths[:, None]
@@ -32,7 +55,7 @@ class Tokens(NamedTuple):
         if not mask.all():
             places = mask.flatten().nonzero()[:, 0].to(values.device)
             values = values.new_zeros(mask.numel(), *values.shape[1:]).index_copy_(0, places, values)
-        return cls(values.unflatten(0, mask.shape), mask.to(values.device))
+        return cls(values.unflatten(0, mask.shape), mask.to(values.device), layout)
 
     @classmethod
     def join(cls, parts: Sequence["Tokens"]) -> "Tokens":
@@ -46,7 +69,11 @@ class Tokens(NamedTuple):
         return list(self.values[self.mask].split(self.mask.sum(1).tolist()))
 
     def to(self, device: torch.device | str) -> "Tokens":
-        return Tokens(self.values.to(device), self.mask.to(device))
+        return Tokens(self.values.to(device), self.mask.to(device), self.layout)
+
+    def with_values(self, values: Tensor) -> "Tokens":
+        """The same places, holding other values."""
+        return replace(self, values=values)
 
     def mean(self) -> Tensor:
         """[B, D], over real tokens; zero for an item that has none."""
