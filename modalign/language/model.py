@@ -5,6 +5,7 @@ import math
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
+from pathlib import Path
 from typing import Any, Self, TypedDict
 
 import torch
@@ -13,6 +14,7 @@ from torch.nn import functional
 
 from modalign.encoders.tokens import Tokens
 from modalign.errors import ModalignError
+from modalign.language.adapters import Adapters
 from modalign.language.losses import packed_loss, plain_loss, shared_encoder_loss
 from modalign.language.packing import pack
 from modalign.language.probe import fast_loss_is_exact
@@ -64,6 +66,7 @@ class LanguageModel(nn.Module):
             pad_token_id=self.tokenizer.end,
             decoder_start_token_id=model.generation_config.decoder_start_token_id,
         )
+        self.adapters = Adapters(model, settings) if settings.get("lora_rank") else None
         self.train(trainable)
 
     def settings(self) -> dict[str, Any]:
@@ -71,7 +74,36 @@ class LanguageModel(nn.Module):
         return dict(self._settings)
 
     def train(self, mode: bool = True) -> Self:
-        return super().train(mode and self.trainable)
+        super().train(mode and self.trainable)
+        if self.adapters:
+            self.training = mode
+            self.adapters.train(mode)
+        return self
+
+    def reset_adapters(self) -> None:
+        """Initialise the adapters anew, if there are any, from torch's global seed."""
+        if self.adapters:
+            self.adapters.reset()
+
+    def save_adapters(self, folder: str | Path) -> None:
+        """Write what `peft.PeftModel.from_pretrained(base, folder)` reads."""
+        self._require_adapters().save(Path(folder))
+
+    def load_adapters(self, folder: str | Path) -> None:
+        """Read adapters of this model's rank and layers. Any others are an error, and change nothing."""
+        self._require_adapters().load(Path(folder))
+
+    def content_words(
+        self, captions_by_item: Sequence[Sequence[str]], min_items: int = 5
+    ) -> tuple[Tensor, list[list[int]]]:
+        """Token ids [W] that stand for content words, and each item's places in them, with repeats."""
+        ids, places = self.tokenizer.content_words(captions_by_item, min_items)
+        return torch.tensor(ids, dtype=torch.long), places
+
+    @torch.no_grad()
+    def word_embeddings(self, ids: Tensor | Sequence[int]) -> Tensor:
+        """Token ids [W] in, float32 [W, D] out, as the model's first layer reads them."""
+        return self.model.get_input_embeddings()(torch.as_tensor(ids, device=self.model.device)).float()
 
     def check_prompt(
         self,
@@ -143,6 +175,7 @@ class LanguageModel(nn.Module):
         prompt: str | None = None,
         beams: int = 1,
         max_new_tokens: int = DEFAULT_NEW_TOKENS,
+        length_penalty: float = 1.0,
     ) -> list[str]:
         """Prefix [B, N, D] in, one line an item out: greedy, or by beam search."""
         if beams < 1 or max_new_tokens < 1:
@@ -150,11 +183,12 @@ class LanguageModel(nn.Module):
                 f"beams and max_new_tokens must be at least 1, not {beams} and {max_new_tokens}."
             )
         rows = self._splice(self.tokenizer.template(modalities, prompt), prefix, max_new_tokens)
+        search = {"num_beams": beams, "length_penalty": length_penalty} if beams > 1 else {}
         lines: dict[int, str] = {}
         for items in self._generation_batches(rows):
             with self._precision():
                 inputs = self._embed([rows[item] for item in items], prefix)
-                ids = self.model.generate(**inputs, num_beams=beams, max_new_tokens=max_new_tokens)
+                ids = self.model.generate(**inputs, **search, max_new_tokens=max_new_tokens)
             lines.update(zip(items, map(self.tokenizer.decode, ids.tolist()), strict=True))
         return [lines[item] for item in range(len(rows))]
 
@@ -177,12 +211,19 @@ class LanguageModel(nn.Module):
 
     @cached_property
     def _fast_loss_is_exact(self) -> bool:
-        exact = fast_loss_is_exact(self.model, self.tokenizer)
+        was_training = self.training
+        exact = fast_loss_is_exact(self.eval().model, self.tokenizer)
+        self.train(was_training)
         if not exact:
             note(
                 f"{self._settings['name']} cannot share a prefix between captions, so it runs the slower way."
             )
         return exact
+
+    def _require_adapters(self) -> Adapters:
+        if self.adapters is None:
+            raise ModalignError(f"{self._settings['name']} was loaded with no adapters.")
+        return self.adapters
 
     def _precision(self) -> AbstractContextManager[Any]:
         # Frozen weights already have their dtype; a caller's autocast would cast them again at each step.

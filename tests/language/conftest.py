@@ -76,6 +76,22 @@ def language_model(tmp_path_factory):
 
 
 @pytest.fixture
+def adapted_model(language_model):
+    """Load a tiny model anew with adapters, which are random unless `trained` is false."""
+
+    def load(kind, dtype=torch.float32, trained=True, **lora):
+        name = language_model(kind).settings()["name"]
+        torch.manual_seed(0)
+        model = load_language_model(name, dtype=dtype, **{"lora_rank": 4, **lora})
+        for name, weight in model.named_parameters():
+            if trained and "lora_B" in name:
+                torch.nn.init.normal_(weight, std=0.1)
+        return model
+
+    return load
+
+
+@pytest.fixture
 def ragged_prefix():
     """A prefix for CAPTIONS with a full row, a hole and empty rows; its padding is NaN."""
 

@@ -78,3 +78,19 @@ def test_the_length_to_write_follows_the_captions_and_the_context(language_model
     )
     assert short == 32 < middle <= long < 64
     model.check_prompt(["image"], None, 4, long)
+
+
+def test_content_words_tell_items_apart(language_model):
+    model = language_model("llama")
+    ids, places = model.content_words([["A dog runs.", "a Dog"], ["a girl"], ["a dog, a girl"]])
+    words = [[model.tokenizer.decode([ids[place]]) for place in item] for item in places]
+    assert words == [["dog", "runs", "dog"], ["girl"], ["dog", "girl"]]
+    assert ids[places[1][0]] == model.tokenizer.encode(["a girl"])[0][1]
+    assert torch.equal(model.word_embeddings(ids), model.model.get_input_embeddings()(ids))
+
+
+def test_content_words_need_no_spaces_and_no_second_item(language_model):
+    model = language_model("llama")
+    _, (dog, cat) = model.content_words([["一只狗在跑"], ["一只猫在跑"]])
+    assert dog and cat and not set(dog) & set(cat)
+    assert len(model.content_words([["a dog"]])[0]) == 2
