@@ -98,6 +98,38 @@ def _dinov2():
     return transformers.Dinov2Model(config), transformers.BitImageProcessor(**CROPPED)
 
 
+def _oblong_vit():
+    config = transformers.ViTConfig(**{**VISION, "image_size": (40, 80), "patch_size": 4})
+    return transformers.ViTModel(config), transformers.ViTImageProcessor(size={"height": 40, "width": 80})
+
+
+def _registers():
+    config = transformers.Dinov2WithRegistersConfig(**VISION, mlp_ratio=2, num_register_tokens=9)
+    return transformers.Dinov2WithRegistersModel(config), transformers.BitImageProcessor(**CROPPED)
+
+
+def _any_aspect():
+    config = transformers.Dinov2Config(**VISION, **SPREAD, mlp_ratio=2)
+    processor = transformers.BitImageProcessor(size={"shortest_edge": 32}, do_center_crop=False)
+    return transformers.Dinov2Model(config), processor
+
+
+def _deit():
+    processor = transformers.DeiTImageProcessor(size={"height": 40, "width": 40}, crop_size=SQUARE)
+    return transformers.DeiTModel(transformers.DeiTConfig(**VISION)), processor
+
+
+def _swin():
+    sizes = {"embed_dim": 8, "depths": [1, 1], "num_heads": [1, 2], "window_size": 2}
+    processor = transformers.ViTImageProcessor(size={"height": 24, "width": 48})
+    return transformers.SwinModel(transformers.SwinConfig(**sizes, image_size=(24, 48))), processor
+
+
+def _convnext():
+    config = transformers.ConvNextConfig(num_stages=2, hidden_sizes=[8, 16], depths=[1, 1])
+    return transformers.ConvNextModel(config), transformers.ConvNextImageProcessor(size={"shortest_edge": 32})
+
+
 def _siglip():
     config = transformers.SiglipConfig(
         text_config={**TEXT, "max_position_embeddings": 64}, vision_config=VISION
@@ -162,6 +194,12 @@ BUILDERS = {
     "mae": _mae,
     "vit": _vit,
     "dinov2": _dinov2,
+    "oblong-vit": _oblong_vit,
+    "registers": _registers,
+    "any-aspect": _any_aspect,
+    "deit": _deit,
+    "swin": _swin,
+    "convnext": _convnext,
     "siglip": _siglip,
     "clip": _clip,
     "timm": lambda: _timm("test_resnet"),

@@ -10,8 +10,8 @@ from modalign.encoders.base import Encoder, register_encoder
 from modalign.encoders.batching import in_windows
 from modalign.encoders.layers import EncoderStack
 from modalign.encoders.positions import Positions, sinusoidal
-from modalign.encoders.spectrogram import SAMPLE_RATE, LogMel
-from modalign.encoders.tokens import Tokens
+from modalign.encoders.spectrogram import HOP_SAMPLES, SAMPLE_RATE, LogMel
+from modalign.encoders.tokens import Layout, Tokens
 
 
 @register_encoder("scratch-audio")
@@ -33,6 +33,7 @@ class AudioEncoder(Encoder):
         self.width = width
         self.patch_frames = patch_frames
         self.window = window
+        self.layout = Layout(rate=SAMPLE_RATE / (patch_frames * HOP_SAMPLES))
         self.log_mel = LogMel(bands, frame_multiple=patch_frames)
         self.patches = nn.Sequential(nn.Linear(bands * patch_frames, width), nn.LayerNorm(width))
         self.positions = Positions(positions, sinusoidal(window, width))

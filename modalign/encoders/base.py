@@ -1,6 +1,7 @@
 """The contract of every encoder: raw input in, `Tokens` out, preprocessing included."""
 
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 from itertools import chain
 from pathlib import Path
 from typing import Any, Self
@@ -12,7 +13,8 @@ from modalign.encoders.batching import as_list, length_buckets
 from modalign.encoders.examples import example_inputs
 from modalign.encoders.parallel import batch_runner
 from modalign.encoders.prefetching import prefetch_chunks
-from modalign.encoders.tokens import SEQUENCE, Layout, Tokens
+from modalign.encoders.tokens import SEQUENCE, TEXT, Layout, Tokens, square_layout
+from modalign.errors import ModalignError
 from modalign.registry import Registry
 
 GPU_BATCH_FACTOR = 32
@@ -23,8 +25,6 @@ class Encoder(nn.Module):
 
     modality: str
     width: int
-    layout: Layout = SEQUENCE
-    """Class tokens, then a grid or a rate. Every `Tokens` that the encoder gives carries it."""
     aligned: bool = False
     """Whether the first token is an embedding that is already aligned with another tower's."""
     batch_elements: int = 2**18
@@ -33,6 +33,13 @@ class Encoder(nn.Module):
     """Inputs that are decoded, sorted by length and cached together on a CPU; fewer if they are large."""
     thread_safe: bool = False
     """Whether, while frozen, several threads may call `forward` at once. On a CPU that is faster."""
+    assumes_square = False
+    """Set for the picture encoder of a model stored in format version 1, whose grid follows the count."""
+
+    @cached_property
+    def layout(self) -> Layout:
+        """Class tokens, then a grid or a rate. Every `Tokens` that the encoder gives carries it."""
+        return TEXT if self.modality == "text" else SEQUENCE
 
     def prepare(self, raw: Any) -> Tensor:
         """One raw input -> a tensor [L, ...] on the CPU. Only L may differ between inputs."""
@@ -43,7 +50,24 @@ class Encoder(nn.Module):
         raise NotImplementedError
 
     def __call__(self, inputs: Tensor, mask: Tensor) -> Tokens:
-        values, mask = super().__call__(inputs, mask)
+        return self.with_layout(super().__call__(inputs, mask))
+
+    def with_layout(self, output: Tokens | tuple[Tensor, Tensor]) -> Tokens:
+        """The output of `forward`, carrying this encoder's layout, against which it is checked."""
+        values, mask = output
+        if self.assumes_square:
+            ragged = not torch.compiler.is_exporting() and not mask.all()
+            return Tokens(values, mask, SEQUENCE if ragged else square_layout(int(values.shape[1])))
+        name, returned = type(self).__name__, getattr(output, "layout", SEQUENCE)
+        if returned not in (SEQUENCE, self.layout):
+            raise ModalignError(
+                f"{name}.forward returns {returned}, but the encoder declares {self.layout}. "
+                "Set its `layout` attribute: cached features get their layout from there."
+            )
+        if self.layout.count is not None and self.layout.count != values.shape[1]:
+            raise ModalignError(
+                f"{name} gives {values.shape[1]} tokens, but its {self.layout} holds {self.layout.count}."
+            )
         return Tokens(values, mask, self.layout)
 
     @classmethod
@@ -81,12 +105,14 @@ class Encoder(nn.Module):
 
     def finish(self, precomputed: Tokens) -> Tokens:
         """The rest of `forward`."""
-        return self(*precomputed) if self.trainable else Tokens(*precomputed, self.layout)
+        return self(*precomputed) if self.trainable else self.with_layout(precomputed)
 
     def encode(self, raws: Any) -> Tokens:
         """Raw inputs, or just one -> Tokens. Gradients flow where the encoder is trainable."""
         rows = [row for chunk in self.stream(as_list(raws, self.modality)) for row in chunk]
-        return Tokens.pad(rows, self.layout) if rows else Tokens.unmasked(torch.empty(0, 0, self.width))
+        if not rows:
+            return Tokens.unmasked(torch.empty(0, self.layout.count or 0, self.width), self.layout)
+        return self.with_layout(Tokens.pad(rows))
 
     def stream(self, raws: Sequence[Any], *, precompute: bool = False) -> Iterator[list[Tensor]]:
         """Yield each input's real tokens [N, D], in order, a chunk at a time."""

@@ -34,10 +34,17 @@ def check_encoder(encoder: Encoder, samples: Sequence[Any], tolerance: float = 1
         )
         assert tokens.values.isfinite().all(), "Every value is finite, in the padding too."
         assert tokens.mask.any(1).all(), "Every input has a real token."
+        finished = encoder.finish(encoder.precompute(*batch))
+        assert tokens.layout == finished.layout == encoder.layout, "Tokens carry the encoder's layout."
+        assert tokens.mask[:, : tokens.layout.leading].all(), "The leading tokens are always there."
+        assert tokens.layout.grid is None or tokens.mask.all(), "A grid has no padding."
+        assert tokens.layout.grid is None or tokens.layout.rate is None, "A layout has a grid or a rate."
+        if encoder.modality == "text":
+            assert tokens.layout.leading == 1, "A text's first token stands for the whole."
         assert not torch.equal(alone[0], alone[1]), "Different inputs give different tokens."
         expect_same(tokens, alone, "Padding changes no real token.")
         expect_same(encoder.encode(list(samples)[::-1]), alone[::-1], "Order changes no token.")
-        expect_same(encoder.finish(encoder.precompute(*batch)), alone, "precompute, then finish, is forward.")
+        expect_same(finished, alone, "precompute, then finish, is forward.")
         assert encoder.encode([]).values.shape[0] == 0, "No input gives no tokens."
     if encoder.trainable:
         weights = [parameter for parameter in encoder.parameters() if parameter.requires_grad]

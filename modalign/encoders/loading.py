@@ -1,6 +1,7 @@
 """From a name to an encoder."""
 
-from dataclasses import dataclass, field
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -8,19 +9,30 @@ import torch
 
 from modalign.encoders.base import ENCODERS, Encoder
 from modalign.encoders.hub import Checkpoint
+from modalign.encoders.tokens import SEQUENCE, TEXT, square_layout
 from modalign.errors import ModalignError
 from modalign.hardware import choose_device, compute_dtype
+
+VERSION_1_OPTIONS: dict[str, dict[str, Any]] = {
+    "image": {"crop": True},
+    "text": {"sentence_modules": False},
+    "audio": {"repeat_class_tokens": True},
+}
 
 
 @dataclass(frozen=True)
 class EncoderSpec:
-    """How a model folder names an encoder: enough to build it again, with no import path."""
+    """How a model folder names an encoder: enough to build it again, with no import path.
+
+    `square_layout` keeps the layout that format version 1 assumed, for the models that were trained on it.
+    """
 
     name: str
     width: int
     aligned: bool = False
     revision: str | None = None
     options: dict[str, Any] = field(default_factory=dict)
+    square_layout: bool = False
 
 
 def load_encoder(
@@ -46,7 +58,7 @@ def load_encoder(
         tune_layers: Make only this many last layers of a pretrained picture encoder trainable.
         revision: The Hub commit to use.
         captions: Training captions, from which our text encoders learn their vocabulary.
-        options: Constructor arguments of a registered encoder.
+        options: Constructor arguments, such as a pretrained picture encoder's `crop`.
     """
     device = choose_device(device)
     if name == "scratch":
@@ -76,6 +88,39 @@ def load_encoder(
             )
         encoder = TunedVision(encoder, tune_layers, compute_dtype(precision, device))
     return encoder.to(device).eval()
+
+
+def build_encoder(
+    spec: EncoderSpec, modality: str, precision: str = "auto", device: str | torch.device = "cpu"
+) -> Encoder:
+    """The encoder that a model folder names."""
+    encoder = load_encoder(
+        spec.name, modality, precision=precision, device=device, revision=spec.revision, **spec.options
+    )
+    if encoder.width != spec.width:
+        raise ModalignError(f"{spec.name} is {encoder.width} wide, but this model needs {spec.width}.")
+    if spec.square_layout:
+        assume_version_1_layout(encoder)
+    return encoder
+
+
+def assume_version_1_layout(encoder: Encoder) -> None:
+    """Replace the declared layout: a square grid for pictures, and no leading token but a text's."""
+    count = encoder.layout.count
+    if encoder.modality != "image":
+        encoder.layout = TEXT if encoder.modality == "text" else replace(encoder.layout, leading=0, grid=None)
+        return
+    encoder.assumes_square = True
+    encoder.layout = square_layout(count) if count else SEQUENCE
+    if not count:
+        # A user's encoder may read something other than pictures. Its tokens still get their layout.
+        with suppress(Exception), torch.no_grad():
+            encoder.layout = encoder.encode(encoder.examples()).layout
+
+
+def version_1_options(modality: str, name: str) -> dict[str, Any]:
+    """The options under which an encoder gives the tokens that it gave in format version 1."""
+    return {} if name == "scratch" or name in ENCODERS else dict(VERSION_1_OPTIONS.get(modality, {}))
 
 
 def describe_encoder(encoder: Encoder, name: str, options: dict[str, Any]) -> EncoderSpec:

@@ -5,6 +5,7 @@ H attention heads, L length of a prepared input or of a language model's row, R 
 V vocabulary, T captions, E embedding width.
 """
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
@@ -26,8 +27,22 @@ class Layout:
     grid: tuple[int, int] | None = None
     rate: float | None = None
 
+    @property
+    def count(self) -> int | None:
+        """The number of tokens, where a grid fixes it."""
+        return self.leading + math.prod(self.grid) if self.grid else None
+
 
 SEQUENCE = Layout()
+TEXT = Layout(leading=1)
+MAX_ASSUMED_LEADING = 8
+
+
+def square_layout(count: int) -> Layout:
+    """What format version 1 assumed of a picture's `count` tokens. Only models stored in it need this."""
+    side = math.isqrt(count)
+    leading = count - side**2
+    return Layout(leading, (side, side)) if leading <= MAX_ASSUMED_LEADING else SEQUENCE
 
 
 @dataclass(frozen=True, eq=False)

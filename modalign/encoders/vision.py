@@ -12,7 +12,7 @@ from modalign.datasets import load_image
 from modalign.encoders.base import Encoder, register_encoder
 from modalign.encoders.layers import EncoderStack
 from modalign.encoders.positions import Positions, sinusoidal_grid
-from modalign.encoders.tokens import Tokens
+from modalign.encoders.tokens import Layout, Tokens
 from modalign.errors import ModalignError
 
 
@@ -36,6 +36,7 @@ class VisionEncoder(Encoder):
         self.width = width
         self.image_size = image_size
         self.patch_size = patch_size
+        self.layout = Layout(1, (image_size // patch_size, image_size // patch_size))
         self.patches = nn.Sequential(nn.Linear(3 * patch_size**2, width), nn.LayerNorm(width))
         self.positions = Positions(positions, sinusoidal_grid(image_size // patch_size, width))
         self.class_token = nn.Parameter(0.02 * torch.randn(1, 1, width))

@@ -58,7 +58,7 @@ def _spectrogram(encoder: Any, raw: Any, count: int) -> Canvas:
     if hasattr(encoder, "log_mel"):  # Ours, and Whisper.
         frames = encoder.prepare(raw).reshape(-1, encoder.log_mel.power.n_mels)
     elif hasattr(encoder, "extractor") and hasattr(encoder, "rows"):  # AST's tokens tile pitch too.
-        per_window = encoder.model.embeddings.position_embeddings.shape[1]
+        per_window = encoder.window_tokens if encoder.repeat_class_tokens else count
         cells = cells[cells % per_window >= AST_CLASS_TOKENS].view(-1, encoder.rows).T.flip(0)
         frames = encoder.prepare(raw)[: cells.shape[1] * encoder.time_stride]
     else:

@@ -35,7 +35,9 @@ def test_picture_tokens(kind):
     model, processor = theirs(kind, transformers.AutoImageProcessor)
     hidden = model(**processor(PICTURES, return_tensors="pt")).last_hidden_state
     expected = hidden if hidden.dim() == 3 else hidden.permute(0, 2, 3, 1).flatten(1, 2)
-    assert_close(tiny_encoder(kind, "image").encode(PICTURES).values, expected, atol=1e-5, rtol=1e-5)
+    assert_close(
+        tiny_encoder(kind, "image", crop=True).encode(PICTURES).values, expected, atol=1e-5, rtol=1e-5
+    )
 
 
 def test_a_masked_autoencoder_keeps_every_patch():
@@ -52,7 +54,7 @@ def test_an_aligned_towers_first_token_is_its_embedding(kind, padding):
         "image": model.get_image_features(**processor(PICTURES, return_tensors="pt")),
     }
     for modality, features in expected.items():
-        encoder = tiny_encoder(kind, modality)
+        encoder = tiny_encoder(kind, modality, **({"crop": True} if modality == "image" else {}))
         assert encoder.aligned
         first = encoder.encode(SAMPLES[modality]).values[:, 0]
         assert_close(first, features.pooler_output, atol=1e-5, rtol=1e-5)

@@ -42,7 +42,7 @@ def test_the_contract_test_finds_an_encoder_that_reads_its_padding():
 def test_tuning_trains_the_last_layer_alone_and_starts_at_the_frozen_tokens(kind):
     tuned = new_encoder(kind, "image", tune_layers=1)
     check_encoder(tuned, SAMPLES["image"])
-    assert_close(tuned.encode(SAMPLES["image"]), tiny_encoder(kind, "image").encode(SAMPLES["image"]))
+    assert_close(*(tuple(each.encode(SAMPLES["image"])) for each in (tuned, tiny_encoder(kind, "image"))))
 
     cached = Tokens.pad(next(tuned.stream(SAMPLES["image"], precompute=True)))
     assert not cached.values.requires_grad

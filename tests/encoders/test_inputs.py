@@ -40,7 +40,8 @@ def test_a_long_clip_is_covered_whole_by_fixed_windows(kind):
         [(part, RATE) for part in (clip[:window], clip, other_ending)]
     ).rows()
     assert 2 * len(one) < len(whole) < 3 * len(one)
-    assert_close(changed[: len(one)], whole[: len(one)], atol=1e-4, rtol=1e-4)
+    first = slice(encoder.layout.leading, len(one))  # Class tokens stand for the whole clip.
+    assert_close(changed[first], whole[first], atol=1e-4, rtol=1e-4)
     assert not torch.allclose(changed[2 * len(one) :], whole[2 * len(one) :], atol=1e-3)
 
 
@@ -68,7 +69,7 @@ def test_a_text_with_no_end_token_is_cut_plainly():
 def test_no_text_a_bare_string_and_an_empty_string(kind):
     encoder = tiny_encoder(kind, "text")
     assert encoder.encode([]).mean().shape == (0, encoder.width)
-    assert_close(encoder.encode("a dog"), encoder.encode(["a dog"]))
+    assert_close(tuple(encoder.encode("a dog")), tuple(encoder.encode(["a dog"])))
     empty = encoder.encode("")
     assert empty.mask.any() and empty.values.isfinite().all()
     with pytest.raises(ModalignError, match="must be a string, not NoneType"):

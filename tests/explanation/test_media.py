@@ -62,7 +62,7 @@ def test_the_canvas_is_the_processors_crop(tmp_path):
         size={"shortest_edge": 16}, crop_size={"height": 16, "width": 16}
     )
     processor.save_pretrained(tmp_path)
-    encoder = load_encoder(tmp_path, precision="float32")
+    encoder = load_encoder(tmp_path, precision="float32", crop=True)
     picture = np.random.default_rng(0).integers(0, 256, (16, 48, 3), dtype=np.uint8)
 
     canvas = canvas_of(encoder, picture, encoder.encode(picture))

@@ -1,5 +1,6 @@
 """Pretrained sound encoders: Whisper, wav2vec2 and the audio spectrogram transformer (AST)."""
 
+import math
 from pathlib import Path
 from typing import Any
 
@@ -13,20 +14,33 @@ from modalign.datasets import load_audio
 from modalign.encoders.batching import in_windows
 from modalign.encoders.pretrained.base import PretrainedEncoder
 from modalign.encoders.spectrogram import HOP_SAMPLES, HOP_SECONDS, SAMPLE_RATE, WINDOW_SAMPLES, LogMel
-from modalign.encoders.tokens import Tokens
+from modalign.encoders.tokens import Layout, Tokens
 
 WHISPER_MIN_SECONDS = 1.0
 WAVEFORM_WINDOW_SECONDS = 20
+AST_CLASS_TOKENS = 2
 
 
-class WhisperAudio(PretrainedEncoder):
-    """Runs on a clip's own length. transformers' forward pass insists on 30 s and ignores the mask."""
+class PretrainedAudio(PretrainedEncoder):
+    """Gives any class tokens, averaged over a long clip's windows, then tokens in time order.
+
+    With `repeat_class_tokens`, each window keeps its own class tokens, ahead of its other tokens.
+    """
 
     modality = "audio"
+
+    def __init__(self, *arguments: Any, repeat_class_tokens: bool = False, **options: Any) -> None:
+        self.repeat_class_tokens = repeat_class_tokens
+        super().__init__(*arguments, **options)
+
+
+class WhisperAudio(PretrainedAudio):
+    """Runs on a clip's own length. transformers' forward pass insists on 30 s and ignores the mask."""
 
     def load_model(self, dtype: torch.dtype) -> Any:
         model = self.checkpoint.model(WhisperEncoder, dtype, key_mapping={r"^(model\.)?encoder\.": ""})
         self.width = model.config.d_model
+        self.layout = Layout(rate=SAMPLE_RATE / (2 * HOP_SAMPLES))
         self.window = 2 * model.config.max_source_positions
         min_frames = min(round(WHISPER_MIN_SECONDS / HOP_SECONDS), self.window)
         self.log_mel = LogMel(model.config.num_mel_bins, frame_multiple=2, min_frames=min_frames)
@@ -56,10 +70,9 @@ class WhisperAudio(PretrainedEncoder):
         return Tokens(model.layer_norm(hidden).float(), mask)
 
 
-class WaveformAudio(PretrainedEncoder):
+class WaveformAudio(PretrainedAudio):
     """wav2vec2 and its kin, on raw samples."""
 
-    modality = "audio"
     window = WAVEFORM_WINDOW_SECONDS * SAMPLE_RATE
 
     def load_model(self, dtype: torch.dtype) -> Any:
@@ -67,6 +80,7 @@ class WaveformAudio(PretrainedEncoder):
         model = self.checkpoint.model(transformers.AutoModel, dtype)
         model.config.apply_spec_augment = False  # It needs a weight that checkpoints often lack.
         self.width = model.config.hidden_size
+        self.layout = Layout(rate=SAMPLE_RATE / math.prod(model.config.conv_stride))
         return model
 
     def prepare(self, raw: Any) -> Tensor:
@@ -111,10 +125,8 @@ class WaveformAudio(PretrainedEncoder):
         return Tokens(hidden, torch.arange(hidden.shape[1]) < lengths)
 
 
-class SpectrogramTransformerAudio(PretrainedEncoder):
+class SpectrogramTransformerAudio(PretrainedAudio):
     """AST takes windows of one fixed length. Its patches come out in time order, class tokens first."""
-
-    modality = "audio"
 
     def load_model(self, dtype: torch.dtype) -> Any:
         self.extractor = self.checkpoint.load(transformers.AutoFeatureExtractor)
@@ -123,9 +135,15 @@ class SpectrogramTransformerAudio(PretrainedEncoder):
         self.window = model.config.max_length
         self.rows = (model.config.num_mel_bins - model.config.patch_size) // model.config.frequency_stride + 1
         self.time_stride = model.config.time_stride
+        patches = self.rows * ((self.window - model.config.patch_size) // self.time_stride + 1)
+        self.window_tokens = AST_CLASS_TOKENS + patches
+        self.layout = Layout(AST_CLASS_TOKENS, rate=patches * SAMPLE_RATE / (self.window * HOP_SAMPLES))
         # What the extractor fills a window up with.
         self.fill = float(self.extractor.normalize(0.0)) if self.extractor.do_normalize else 0.0
         return model
+
+    def preprocessing(self) -> dict[str, Any]:
+        return {} if self.repeat_class_tokens else {"class_tokens": "averaged"}
 
     def prepare(self, raw: Any) -> Tensor:
         parts = load_audio(raw, SAMPLE_RATE).split(self.window * HOP_SAMPLES)
@@ -140,14 +158,21 @@ class SpectrogramTransformerAudio(PretrainedEncoder):
     def forward(self, inputs: Tensor, mask: Tensor) -> Tokens:
         """Filter-bank frames [B, windows * frames, bands] -> Tokens [B, N, D]."""
         sounding = (inputs - self.fill).abs().amax(-1) > 1e-5
-        return in_windows(self._encode_window, inputs.to(self.model.dtype), mask & sounding, self.window)
+        tokens = in_windows(self._encode_window, inputs.to(self.model.dtype), mask & sounding, self.window)
+        if self.repeat_class_tokens:
+            return tokens
+        values, mask = (part.unflatten(1, (-1, self.window_tokens)) for part in tokens)
+        means = [Tokens(values[:, :, place], mask[:, :, place]).mean() for place in range(AST_CLASS_TOKENS)]
+        patches = Tokens(*(part[:, :, AST_CLASS_TOKENS:].flatten(1, 2) for part in (values, mask)))
+        return Tokens.join([Tokens.unmasked(torch.stack(means, 1)), patches])
 
     def _encode_window(self, frames: Tensor, mask: Tensor) -> Tokens:
         """AST attends to the fill, as it was trained to. Patches that start in it are masked afterwards."""
         hidden = self.model(frames).last_hidden_state.float()
-        by_time = hidden[:, 2:].unflatten(1, (self.rows, -1)).transpose(1, 2).flatten(1, 2)
+        classes, patches = hidden[:, :AST_CLASS_TOKENS], hidden[:, AST_CLASS_TOKENS:]
+        by_time = patches.unflatten(1, (self.rows, -1)).transpose(1, 2).flatten(1, 2)
         starts = torch.arange(by_time.shape[1], device=mask.device) // self.rows * self.time_stride
-        return Tokens(torch.cat([hidden[:, :2], by_time], 1), mask[:, F.pad(starts, (2, 0))])
+        return Tokens(torch.cat([classes, by_time], 1), mask[:, F.pad(starts, (AST_CLASS_TOKENS, 0))])
 
 
 def _part_settings(part_samples: int) -> dict[str, int]:

@@ -36,10 +36,15 @@ class PretrainedEncoder(Encoder):
         if fused and _flash_attention_is_slow(device, self.model.dtype):
             self.model.set_attn_implementation(BATCHED_PRODUCTS)
         self.to(device).eval()
+        with torch.no_grad():
+            self.probe()
 
     def load_model(self, dtype: torch.dtype) -> Any:
         """Load the model and its preprocessing, and set `width`."""
         raise NotImplementedError
+
+    def probe(self) -> None:
+        """Run the loaded model once, to settle what its config leaves open."""
 
     def preprocessing(self) -> dict[str, Any]:
         """Settings of `prepare` that the checkpoint's files do not fix."""

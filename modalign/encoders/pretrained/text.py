@@ -15,6 +15,12 @@ from modalign.encoders.tokens import Tokens
 
 
 class PretrainedText(PretrainedEncoder, TokenizingEncoder):
+    """With `sentence_modules` off, a sentence-transformers checkpoint is read as its bare transformer."""
+
+    def __init__(self, *arguments: Any, sentence_modules: bool = True, **options: Any) -> None:
+        self.sentence_modules = sentence_modules
+        super().__init__(*arguments, **options)
+
     def load_model(self, dtype: torch.dtype) -> Any:
         model = self.checkpoint.model(transformers.AutoModel, dtype)
         if model.config.is_encoder_decoder:

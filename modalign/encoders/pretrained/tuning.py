@@ -28,7 +28,7 @@ class TunedVision(Encoder):
         super().__init__()
         self.whole = whole.requires_grad_(False)
         self.width, self.aligned, self.batch_elements = whole.width, whole.aligned, whole.batch_elements
-        self.checkpoint = whole.checkpoint
+        self.checkpoint, self.layout = whole.checkpoint, whole.layout
         self.dtype = dtype
         depth = getattr(whole.model.config, "num_hidden_layers", 0)
         stacks = [
@@ -48,6 +48,9 @@ class TunedVision(Encoder):
     def cache_identity(self) -> dict[str, Any]:
         identity = self.whole.cache_identity()
         return {**identity, "precision": str(self.dtype).removeprefix("torch."), "layers": self.first_tuned}
+
+    def settings(self) -> dict[str, Any]:
+        return self.whole.settings()
 
     def prepare(self, raw: Any) -> Tensor:
         return self.whole.prepare(raw)
@@ -69,7 +72,8 @@ class TunedVision(Encoder):
     def finish(self, precomputed: Tokens) -> Tokens:
         hidden = precomputed.values.float()
         with self._layers(slice(self.first_tuned, None), lambda embedded: hidden):
-            return self.whole(self.blank.expand(hidden.shape[0], -1, -1, -1), precomputed.mask)
+            blank = self.blank.expand(hidden.shape[0], -1, -1, -1)
+            return self.with_layout(self.whole(blank, precomputed.mask))
 
     @contextmanager
     def _layers(self, kept: slice, at_first_tuned: Callable[[Tensor], Tensor | None]) -> Iterator[None]:

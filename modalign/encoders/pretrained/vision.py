@@ -1,57 +1,137 @@
 """Pretrained picture encoders: ViT, DINOv2, timm backbones, and CLIP's and SigLIP's towers."""
 
+import copy
+import re
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
 from PIL import Image
-from torch import Tensor
+from torch import Tensor, nn
 
 from modalign.datasets import load_image
 from modalign.encoders.pretrained.base import PretrainedEncoder
-from modalign.encoders.tokens import Tokens
+from modalign.encoders.tokens import Layout, Tokens
 from modalign.errors import import_extra
 
 DECODE_MARGIN = 2  # A JPEG is decoded at no less than this times the size that it is resized to.
 MAX_CROPPED_ASPECT = 8
+LEADING_TOKEN_WEIGHTS = re.compile(r"\b(cls_token|class_embedding|distillation_token|register_tokens)$")
 
 
 class PretrainedVision(PretrainedEncoder):
-    """Gives any class and register tokens, then the patch grid row by row."""
+    """Gives any class and register tokens, then the patch grid row by row.
+
+    The whole picture is resized to the tower's input. With `crop`, the checkpoint's own processor
+    decides, which usually keeps only the middle.
+    """
 
     modality = "image"
     batch_elements = 4 * 3 * 224 * 224
 
+    def __init__(self, *arguments: Any, crop: bool = False, **options: Any) -> None:
+        self.crop = crop
+        super().__init__(*arguments, **options)
+
     def load_model(self, dtype: torch.dtype) -> Any:
         self.processor = self.checkpoint.load(transformers.AutoImageProcessor)
-        self.side, self.crops = self.read_geometry()
+        side, self.cuts_strips = self.read_geometry()
         # Asking for float32 asks for the reference result, so it decodes in full.
-        self.decode_side = None if self.precision == "float32" else DECODE_MARGIN * self.side
+        self.decode_side = None if self.precision == "float32" else DECODE_MARGIN * side
+        self._try_processor(side)
         return self.load_tower(dtype)
 
     def read_geometry(self) -> tuple[int, bool]:
-        """The side that pictures are resized to, and whether their middle is then cropped."""
+        """The side that the processor resizes to, and whether that is a picture's shorter side."""
         sides = [side for side in dict(self.processor.size).values() if side]
         return max(sides), len(sides) == 1
+
+    def _try_processor(self, side: int) -> None:
+        """Processors crop under many different settings, so see whether this one keeps the corners."""
+        blanks = [Image.new("RGB", size) for size in ((side, side), (2 * side, side), (side, 2 * side))]
+        square, *oblongs = (self._process(blank) for blank in blanks)
+        for blank in blanks:
+            blank.paste("white", (0, 0, 2, 2))
+        crops = any(map(torch.equal, oblongs, map(self._process, blanks[1:])))
+        self.input_size = tuple(square.shape[1:])
+        self.keeps_aspect = any(oblong.shape != square.shape for oblong in oblongs)
+        self.resizes_first = not self.crop and (crops or self.keeps_aspect)
 
     def load_tower(self, dtype: torch.dtype) -> Any:
         model = self.checkpoint.model(transformers.AutoModel, dtype)
         self.width = getattr(model.config, "hidden_size", None) or model.config.hidden_sizes[-1]
         return model
 
+    def probe(self) -> None:
+        """The grid is a feature map of the model at this input size, and must account for every token."""
+        pixels = Tokens.unmasked(self.prepare(Image.new("RGB", self.input_size[::-1]))[None]).to(self.device)
+        grids: list[tuple[int, int]] = []
+
+        def record(module: nn.Module, inputs: Any, output: Tensor) -> None:
+            grids.append((output.shape[2], output.shape[3]))
+
+        with ExitStack() as hooks:
+            for module in self.model.modules():
+                if isinstance(module, nn.Conv2d):
+                    hooks.enter_context(module.register_forward_hook(record))
+            count = self.forward(*pixels).values.shape[1]
+        leading = self.count_leading()
+        layouts = [Layout(leading, merged) for grid in reversed(grids) for merged in _halvings(grid)]
+        fixed = self.resizes_first or not self.keeps_aspect
+        self.layout = next((each for each in layouts if fixed and each.count == count), Layout(leading))
+
+    def count_leading(self) -> int:
+        """Class, distillation and register tokens: each is a learned vector."""
+        return sum(
+            weight.numel() // weight.shape[-1]
+            for name, weight in self.model.named_parameters()
+            if LEADING_TOKEN_WEIGHTS.search(name)
+        )
+
     def preprocessing(self) -> dict[str, Any]:
-        return {"decode_side": self.decode_side}
+        return {"decode_side": self.decode_side, "crop": self.crop}
+
+    def settings(self) -> dict[str, Any]:
+        return {"crop": self.crop}
 
     def prepare(self, raw: Any) -> Tensor:
         picture = load_image(raw, min_side=self.decode_side)
-        if self.crops:
-            picture = _middle_of_strip(picture)
-        return self.processor([picture], return_tensors="pt")["pixel_values"][0]
+        if self.resizes_first:
+            return self.normalise(picture.resize(self.input_size[::-1], self.resample))
+        return self._process(_middle_of_strip(picture) if self.crop and self.cuts_strips else picture)
+
+    @property
+    def resample(self) -> Image.Resampling:
+        return Image.Resampling(self.processor.resample)
+
+    def normalise(self, resized: Image.Image) -> Tensor:
+        """The processor's steps that follow resizing and cropping."""
+        return self._process(resized, do_resize=False, do_center_crop=False)
+
+    def _process(self, picture: Image.Image, **steps: bool) -> Tensor:
+        return self.processor([picture], return_tensors="pt", **steps)["pixel_values"][0]
 
     def save_preprocessing(self, folder: Path) -> dict[str, Any]:
-        self.processor.save_pretrained(folder)
-        return {"kind": "image-processor", "max_aspect": MAX_CROPPED_ASPECT if self.crops else None}
+        settings = {
+            "kind": "image-processor",
+            "max_aspect": MAX_CROPPED_ASPECT if self.crop and self.cuts_strips else None,
+        }
+        if self.resizes_first:
+            settings |= {"size": list(self.input_size), "resample": self.resample.name.lower()}
+        return {**self.save_processor(folder), **settings}
+
+    def save_processor(self, folder: Path) -> dict[str, Any]:
+        """Save a processor that does what `prepare` does, and return any settings that its files lack."""
+        kind, settings = type(self.processor), self.processor.to_dict()
+        if self.resizes_first:
+            if "crop_pct" in settings:  # ConvNeXt's and PoolFormer's crop as a part of resizing.
+                kind = transformers.ViTImageProcessor
+            size = dict(zip(("height", "width"), self.input_size, strict=True))
+            settings |= {"size": size, "do_resize": True, "do_center_crop": False, "keep_aspect_ratio": False}
+        kind.from_dict(settings).save_pretrained(folder)
+        return {}
 
     def forward(self, inputs: Tensor, mask: Tensor) -> Tokens:
         """Normalised pixels [B, 3, height, width] -> Tokens [B, N, D]."""
@@ -62,6 +142,12 @@ class PretrainedVision(PretrainedEncoder):
         if hidden.dim() == 3:
             return hidden
         return hidden.flatten(2).mT if hidden.shape[1] == self.width else hidden.flatten(1, 2)
+
+
+def _halvings(grid: tuple[int, int]) -> list[tuple[int, int]]:
+    """The grid, and what is left of it after each patch merging, as in Swin."""
+    rows, columns = grid
+    return [grid] if grid == (1, 1) else [grid, *_halvings(((rows + 1) // 2, (columns + 1) // 2))]
 
 
 def _middle_of_strip(picture: Image.Image) -> Image.Image:
@@ -82,9 +168,23 @@ class TimmVision(PretrainedVision):
         data = self.processor.data_config
         return round(max(data["input_size"]) / data["crop_pct"]), data["crop_mode"] == "center"
 
-    def save_preprocessing(self, folder: Path) -> dict[str, Any]:
-        self.model.config.save_pretrained(folder)  # timm's processor is read from the model's config.
-        return {**super().save_preprocessing(folder), **self.processor.data_config}
+    @property
+    def resample(self) -> Image.Resampling:
+        return Image.Resampling[self.processor.data_config["interpolation"].upper()]
+
+    def normalise(self, resized: Image.Image) -> Tensor:
+        to_tensor, normalise = self.processor.val_transforms.transforms[-2:]
+        return normalise(to_tensor(resized))
+
+    def count_leading(self) -> int:
+        return getattr(self.model.timm_model, "num_prefix_tokens", None) or super().count_leading()
+
+    def save_processor(self, folder: Path) -> dict[str, Any]:
+        whole = {"crop_pct": 1.0, "crop_mode": "squash"} if self.resizes_first else {}
+        config = copy.deepcopy(self.model.config)
+        config.pretrained_cfg = {**config.pretrained_cfg, **whole}
+        config.save_pretrained(folder)  # timm's processor is read from the model's config.
+        return {**self.processor.data_config, **whole}
 
     def load_tower(self, dtype: torch.dtype) -> Any:
         model = self.checkpoint.model(transformers.TimmWrapperModel, dtype)
@@ -122,6 +222,9 @@ class SiglipVision(PretrainedVision):
         model = self.checkpoint.model(transformers.SiglipVisionModel, dtype, config=config)
         getattr(model, "vision_model", model).head.register_forward_pre_hook(_tokens_first_in_memory)
         return model
+
+    def count_leading(self) -> int:
+        return 1  # The pooled embedding.
 
     def tokens_of(self, output: Any) -> Tensor:
         return torch.cat([output.pooler_output[:, None], output.last_hidden_state], 1)
