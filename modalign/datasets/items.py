@@ -8,6 +8,8 @@ from functools import cached_property
 from modalign.datasets.media import Media
 from modalign.errors import ModalignError
 
+ContentKey = tuple[tuple[str, str], ...]
+
 SPLITS = ("train", "val", "test")
 SPLIT_OF_NAME = {
     **dict.fromkeys(("train", "training", "restval"), "train"),
@@ -25,14 +27,18 @@ def canonical_split(name: str) -> str:
 
 @dataclass(frozen=True)
 class Item:
-    """A picture, a sound or both, by modality, with all of its captions."""
+    """A picture, a sound or both, by modality, with all of its captions.
+
+    Items that share one of their `groups`, such as a speaker or a set of near-copies, are carved together.
+    """
 
     media: dict[str, Media]
     captions: tuple[str, ...]
     split: str = "train"
+    groups: tuple[str, ...] = ()
 
     @property
-    def content_key(self) -> tuple[tuple[str, str], ...]:
+    def content_key(self) -> ContentKey:
         """Equal for items whose media have the same content."""
         return tuple(sorted((modality, media.digest) for modality, media in self.media.items()))
 
@@ -45,6 +51,9 @@ class Pairs:
         notes: What the user should know about how the data was read.
         skipped: How many bad rows were dropped. Each caption of a list counts as a row.
         carved: The splits that the source lacked, and that were taken from its training items.
+        split_source: Where the source names its splits, such as "the column 'subset'". None if nowhere.
+        columns: The column that was read for each role: "caption", "image", "start" and so on.
+        version_1_splits: What format version 1 took the source to say about each item's split.
     """
 
     items: list[Item]
@@ -54,6 +63,18 @@ class Pairs:
     notes: list[str] = field(default_factory=list)
     skipped: int = 0
     carved: tuple[str, ...] = ()
+    split_source: str | None = "the items"
+    columns: dict[str, str] = field(default_factory=dict)
+    version_1_splits: dict[ContentKey, str] = field(default_factory=dict)
+
+    @property
+    def names_splits(self) -> bool:
+        """False if the source said nothing about splits, so that all three are ours."""
+        return self.split_source is not None
+
+    @property
+    def caption_column(self) -> str | None:
+        return self.columns.get("caption")
 
     def split(self, name: str) -> list[Item]:
         wanted = canonical_split(name)

@@ -14,7 +14,7 @@ from modalign.datasets.readers.recognition import read_path
 from modalign.datasets.readers.rows import Reading, Row
 from modalign.datasets.readers.split_names import split_by_media_folders
 from modalign.datasets.scenes import cached_scenes, is_generated, names_task
-from modalign.datasets.splits import carve_missing_splits, remove_leaks
+from modalign.datasets.splits import complete_splits, remove_leaks
 from modalign.errors import ModalignError
 from modalign.progress import note
 
@@ -69,9 +69,12 @@ def read_and_check(source: Any, **options: Any) -> tuple[Pairs, list[str]]:
     split_by_media_folders(reading)
     rows, problems = separate_bad_rows(_flag_missing_splits(reading))
     notes = list(dict.fromkeys(map(printable, reading.notes)))
-    items, carved = carve_missing_splits(remove_leaks(_merge(rows, notes), notes), notes)
+    items = remove_leaks(_merge(rows, notes), notes)
+    named = {item.content_key: item.split for item in items}
+    items, carved = complete_splits(items, notes)
+    origin = "the data" if any(row.split for row in rows) else None
     skipped = len(reading.rows) - len(rows)
-    return Pairs(items, name, reading.layout, synthetic, notes, skipped, carved), problems
+    return Pairs(items, name, reading.layout, synthetic, notes, skipped, carved, origin, {}, named), problems
 
 
 def _name_of(path: Path) -> str:

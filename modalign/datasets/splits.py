@@ -1,14 +1,43 @@
-"""Splits that share no content: leaks are removed, and missing splits are carved out."""
+"""Splits that share no content: leaks are removed, and missing splits are carved out in whole groups."""
 
 import hashlib
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
-from modalign.datasets.items import SPLITS, Item
+from modalign.datasets.items import SPLITS, Item, Pairs
 from modalign.datasets.messages import counted, examples
+from modalign.errors import ModalignError
 
 CARVED_SHARE = 0.1
 MAX_CARVED_ITEMS = 5_000
+MAX_OVERSHOOT = 1.5  # A group that would make a carved split larger than this many shares stays in train.
 CARVING_SEED = b"modalign-splits-1"  # Never the training seed: every run must meet the same test items.
+
+
+class Group(NamedTuple):
+    """Items that move together. In `size`, those that share a picture or sound count once."""
+
+    indices: list[int]
+    size: int
+
+
+class DisjointSets:
+    """Union-find over strings. A set is named by its smallest member, whatever the order of the joins."""
+
+    def __init__(self) -> None:
+        self.parents: dict[str, str] = {}
+
+    def find(self, key: str) -> str:
+        while (parent := self.parents.get(key, key)) != key:
+            self.parents[key] = self.parents[parent]
+            key = parent
+        return key
+
+    def join(self, keys: Iterable[str]) -> str:
+        roots = [self.find(key) for key in keys]
+        self.parents.update(dict.fromkeys(roots, min(roots)))
+        return min(roots)
 
 
 def remove_leaks(items: list[Item], notes: list[str]) -> list[Item]:
@@ -35,49 +64,108 @@ def remove_leaks(items: list[Item], notes: list[str]) -> list[Item]:
     return kept
 
 
-def carve_missing_splits(items: list[Item], notes: list[str]) -> tuple[list[Item], tuple[str, ...]]:
-    """Move training items into whichever of val and test is empty. Only their content decides which."""
+def complete_splits(items: list[Item], notes: list[str]) -> tuple[list[Item], tuple[str, ...]]:
+    """Give the items all three splits, and say which of them were carved."""
+    if {item.split for item in items} == {"train", "val"}:
+        items = [replace(item, split="test") if item.split == "val" else item for item in items]
+        notes.append("The data has only train and val, so its val items are the test split.")
+    return _carve(items, notes)
+
+
+def carved_as_in_version_1(pairs: Pairs) -> Pairs:
+    """The same items in the splits that format version 1 gave them, for its models and its stopped runs."""
+    if not pairs.version_1_splits:
+        return pairs
+    items = [
+        replace(item, split=pairs.version_1_splits.get(item.content_key, item.split), groups=())
+        for item in pairs.items
+    ]
+    notes = ["The splits are those of format version 1."]
+    items, carved = _carve(items, notes)
+    return replace(pairs, items=items, carved=carved, notes=notes)
+
+
+def folds(pairs: Pairs, count: int = 5) -> list[Pairs]:
+    """Grouped cross-validation: each item that the source did not hold out is tested in exactly one fold."""
+    if "test" not in pairs.carved:
+        raise ModalignError(f"{pairs.name} has a test split of its own, so it is not cross-validated.")
+    items = [replace(item, split="train") if item.split in pairs.carved else item for item in pairs.items]
+    groups = training_groups(items)
+    if count < 2 or len(groups) < max(count, 3 if count > 2 else 4):
+        raise ModalignError(
+            f"{pairs.name} has {counted(len(groups), 'independent group')} of items, which cannot make "
+            f"{counted(count, 'fold')} with three splits each."
+        )
+    tested: list[list[int]] = [[] for _ in range(count)]
+    for group in sorted(groups, key=lambda group: -len(group.indices)):
+        min(tested, key=len).extend(group.indices)
+    return [replace(pairs, items=_carve(_moved(items, indices, "test"), [])[0]) for indices in tested]
+
+
+def training_groups(items: list[Item]) -> list[Group]:
+    """The training items that share a picture, a sound or a group, in an order seeded by their content."""
+    training = {index: item for index, item in enumerate(items) if item.split == "train"}
+    sets = DisjointSets()
+    for item in training.values():
+        sets.join(digests_of(item))
+    units = {index: sets.find(digests_of(item)[0]) for index, item in training.items()}
+    first_member: dict[str, str] = {}
+    for index, item in training.items():
+        for name in item.groups:
+            sets.join([units[index], first_member.setdefault(name, units[index])])
+
+    members: dict[str, list[int]] = {}
+    for index, unit in units.items():
+        members.setdefault(sets.find(unit), []).append(index)
+    order = sorted(members, key=lambda digest: hashlib.sha256(CARVING_SEED + digest.encode()).digest())
+    return [Group(members[root], len({units[index] for index in members[root]})) for root in order]
+
+
+def digests_of(item: Item) -> list[str]:
+    return [media.digest for media in item.media.values()]
+
+
+def _carve(items: list[Item], notes: list[str]) -> tuple[list[Item], tuple[str, ...]]:
+    """Move training items into whichever of val and test is empty."""
     present = {item.split for item in items}
     missing = tuple(split for split in ("val", "test") if split not in present)
     if not missing or "train" not in present:
         return items, ()
 
-    groups = _training_groups(items)
+    groups = training_groups(items)
     if len(groups) <= len(missing):
-        notes.append(f"There are too few distinct training items to carve out {' and '.join(missing)}.")
+        notes.append(
+            f"There are too few distinct training items to carve out {' and '.join(missing)}: they make "
+            f"{counted(len(groups), 'independent group')}. Name the splits in a column."
+        )
         return items, missing
 
-    size = max(1, min(round(CARVED_SHARE * len(groups)), MAX_CARVED_ITEMS))
-    items = list(items)
+    size = max(1, min(round(CARVED_SHARE * sum(group.size for group in groups)), MAX_CARVED_ITEMS))
     # Test goes first, so that it stays the same if the user later names a validation split.
-    for position, split in enumerate(reversed(missing)):
-        indices = [index for group in groups[position * size : (position + 1) * size] for index in group]
-        for index in indices:
-            items[index] = replace(items[index], split=split)
+    for split in reversed(missing):
+        indices, groups = _take(groups, size)
+        items = _moved(items, indices, split)
         notes.append(f"The data has no {split} split: {counted(len(indices), 'item')} carved out for it.")
     return items, missing
 
 
-def _training_groups(items: list[Item]) -> list[list[int]]:
-    """Indices of training items that share a picture or sound, and so move together, in seeded order."""
-    leader: dict[str, str] = {}
+def _take(groups: list[Group], size: int) -> tuple[list[int], list[Group]]:
+    """The items of the first groups that make up about `size`, and the other groups."""
+    room = max(MAX_OVERSHOOT * size, min(group.size for group in groups))
+    indices, rest, taken = [], [], 0
+    for position, group in enumerate(groups):
+        # Two groups are left if possible: one for the other carved split, and one to train on.
+        can_spare = not taken or len(rest) + len(groups) - position > 2
+        if taken < size and taken + group.size <= room and can_spare:
+            indices += group.indices
+            taken += group.size
+        else:
+            rest.append(group)
+    return indices, rest
 
-    def find(digest: str) -> str:
-        while leader.setdefault(digest, digest) != digest:
-            leader[digest] = leader[leader[digest]]
-            digest = leader[digest]
-        return digest
 
-    training = {
-        index: [media.digest for media in item.media.values()]
-        for index, item in enumerate(items)
-        if item.split == "train"
-    }
-    for digests in training.values():
-        leaders = [find(digest) for digest in digests]
-        leader.update(dict.fromkeys(leaders, min(leaders)))
-    groups: dict[str, list[int]] = {}
-    for index, digests in training.items():
-        groups.setdefault(find(digests[0]), []).append(index)
-    order = sorted(groups, key=lambda digest: hashlib.sha256(CARVING_SEED + digest.encode()).digest())
-    return [groups[digest] for digest in order]
+def _moved(items: list[Item], indices: Sequence[int], split: str) -> list[Item]:
+    moved = list(items)
+    for index in indices:
+        moved[index] = replace(items[index], split=split)
+    return moved
