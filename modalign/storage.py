@@ -2,18 +2,24 @@
 
 import json
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from modalign.errors import ModalignError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+OLDEST_FORMAT_VERSION = 1
 PARTIAL_SUFFIX = ".partial"
 LOCK_FILE = ".modalign.lock"
 RUN_FILE = "run.json"
 CHOOSE_ANOTHER = "Nothing was changed; choose another --out."
+STAGING_FOLDER = ".export" + PARTIAL_SUFFIX
+FILE_MANAGER_FILES = (".DS_Store", "Thumbs.db", "desktop.ini")  # Left by a mere look at a folder.
+
+Conflict = Callable[[], str | None]
+Migration = Callable[[dict[str, Any]], dict[str, Any]]
 
 
 def cache_root() -> Path:
@@ -41,30 +47,72 @@ def atomic_path(target: Path) -> Iterator[Path]:
         partial.unlink(missing_ok=True)
 
 
-def obstacle(folder: Path, first_file: str) -> str | None:
-    """Why a new output cannot go to `folder`. What a kill leaves before `first_file` is whole is none."""
-    if folder.is_file():
-        return "is a file"
-    leftovers = {LOCK_FILE, first_file + PARTIAL_SUFFIX}
+def folder_conflict(folder: Path, marker: str, conflict: Conflict | None = None) -> str | None:
+    """Why an output cannot go to `folder`, or None. See `claim_folder` for the arguments."""
+    if link := broken_link(folder):
+        return f"lies behind {link}, a link to something that is not there, such as an unmounted disk"
+    if blocker := next((path for path in (folder, *folder.parents) if path.is_file()), None):
+        return "is a file" if blocker == folder else f"lies in {blocker}, which is a file"
+    if conflict and (folder / marker).exists():
+        return conflict()
+    leftovers = {LOCK_FILE, STAGING_FOLDER, marker + PARTIAL_SUFFIX, *FILE_MANAGER_FILES}
     if folder.exists() and any(entry.name not in leftovers for entry in folder.iterdir()):
-        return "already holds other files"
+        return "is not an empty folder: it already holds other files"
     return None
 
 
 @contextmanager
-def sole_writer(folder: Path) -> Iterator[None]:
-    """Make `folder`, and keep other commands from writing to it."""
+def claim_folder(folder: Path, marker: str, conflict: Conflict | None = None) -> Iterator[None]:
+    """Make `folder` and keep other commands from writing to it, or refuse with nothing changed.
+
+    Args:
+        folder: It may be new, be empty, or hold what a kill left before `marker` was whole.
+        marker: The file that marks an output of this kind, such as `index.json`.
+        conflict: Called if the folder holds `marker`. It returns None to go on with that output, or
+            the reason not to ("holds another run"). Without it, a finished output is refused.
+    """
+    refuse_folder(folder, folder_conflict(folder, marker, conflict))
+    existed = folder.exists()
+    try:
+        with _sole_writer(folder):
+            # Another command may have finished in between.
+            refuse_folder(folder, folder_conflict(folder, marker, conflict))
+            yield
+    finally:
+        if not existed:
+            with suppress(OSError):  # It goes only if nothing was written.
+                folder.rmdir()
+
+
+def refuse_folder(folder: Path, reason: str | None) -> None:
+    if reason:
+        raise ModalignError(f"{folder} {reason}. {CHOOSE_ANOTHER}")
+
+
+def broken_link(path: Path) -> Path | None:
+    """The link on the way to `path` that leads nowhere, if there is one."""
+    return next((part for part in (path, *path.parents) if os.path.lexists(part) and not part.exists()), None)
+
+
+@contextmanager
+def _sole_writer(folder: Path) -> Iterator[None]:
     from filelock import FileLock, Timeout
 
-    if (folder / LOCK_FILE).is_symlink():  # Locking would empty the file that it points to.
-        raise ModalignError(f"{folder / LOCK_FILE} is a link. Delete it.")
+    file = folder / LOCK_FILE
+    if file.is_symlink():  # Locking would empty the file that it points to.
+        raise ModalignError(f"{file} is a link. Delete it.")
     folder.mkdir(parents=True, exist_ok=True)
     try:
-        lock = FileLock(folder / LOCK_FILE).acquire(timeout=0)
+        lock = FileLock(file).acquire(timeout=0)
     except Timeout:
         raise ModalignError(f"Another modalign command is writing to {folder}.") from None
     with lock:
-        yield
+        try:
+            yield
+        finally:
+            # Deleted while held, so that no one else holds it. Windows refuses; filelock deletes it there.
+            with suppress(OSError):
+                file.unlink()
 
 
 def write_text(target: Path, text: str) -> None:
@@ -72,14 +120,14 @@ def write_text(target: Path, text: str) -> None:
         partial.write_text(text, encoding="utf-8")
 
 
-def write_versioned(target: Path, kind: str, content: dict[str, Any]) -> None:
+def write_versioned(target: Path, kind: str, content: dict[str, Any], version: int = FORMAT_VERSION) -> None:
     """Write the JSON file that marks its folder as a whole `kind` ("model", "index", "run")."""
-    stamped = {"format": f"modalign-{kind}", "format_version": FORMAT_VERSION, **content}
+    stamped = {"format": f"modalign-{kind}", "format_version": version, **content}
     write_text(target, json.dumps(stamped, indent=2) + "\n")
 
 
-def read_versioned(source: Path, kind: str) -> dict[str, Any]:
-    """Read what `write_versioned` wrote, less the stamp."""
+def read_versioned(source: Path, kind: str, migrate: Migration | None = None) -> dict[str, Any]:
+    """Read what `write_versioned` wrote, less the stamp. `migrate` brings version 1 content up to date."""
     try:
         content = json.loads(source.read_bytes())
     except (FileNotFoundError, NotADirectoryError):
@@ -88,13 +136,19 @@ def read_versioned(source: Path, kind: str) -> dict[str, Any]:
         raise ModalignError(f"{source} is damaged: {error}") from error
     if not isinstance(content, dict) or content.pop("format", None) != f"modalign-{kind}":
         raise ModalignError(f"{source} does not describe a modalign {kind}.")
-    check_version(source, content.pop("format_version", None))
-    return content
+    version = content.pop("format_version", None)
+    check_version(source, version)
+    if migrate is None or version == FORMAT_VERSION:
+        return content
+    try:
+        return migrate(content)
+    except (KeyError, TypeError, AttributeError) as error:  # Content is validated only after this.
+        raise ModalignError(f"{source} is damaged: {error!r}") from error
 
 
 def check_version(source: Path, version: object) -> None:
-    if version != FORMAT_VERSION:
+    if version not in range(OLDEST_FORMAT_VERSION, FORMAT_VERSION + 1):
         raise ModalignError(
-            f"{source} has format version {version}, and this release reads version {FORMAT_VERSION}. "
-            "If a newer release wrote it, upgrade modalign."
+            f"{source} has format version {version}, and this release reads versions {OLDEST_FORMAT_VERSION} "
+            f"to {FORMAT_VERSION}. If a newer release wrote it, upgrade modalign."
         )

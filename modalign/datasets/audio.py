@@ -1,24 +1,61 @@
 """Sounds in any form, as mono float32 samples at the rate that an encoder wants."""
 
 import functools
-import io
+import hashlib
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from numbers import Real
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from modalign.datasets.limits import MAX_CLIP_FRAMES, MAX_CLIP_SECONDS, MAX_SAMPLE_RATE
 from modalign.datasets.media import Media, as_array, as_media
-from modalign.datasets.sound_length import check_whole
+from modalign.datasets.sound_files import Blocks, check_length, decode, decode_from, duration, frame_limit
 from modalign.errors import ModalignError
 
 if TYPE_CHECKING:
     import numpy as np
     import torch
 
-BLOCK_SAMPLES = 2**18
 MAX_KERNEL_WEIGHTS = 2**21
+ROUNDING_SECONDS = 0.05
+MAX_OVERRUN_SECONDS = 0.5  # Annotations often end a little after their recording.
+ALREADY_CUT_TOLERANCE = 0.1  # As a share of the segment's length.
+
+
+class Segment(Media):
+    """The stretch of `recording` from `start` to `end`, in seconds. With no `end`, the rest of it."""
+
+    modality = "audio"
+
+    def __init__(self, media: Any, start: float, end: float | None = None) -> None:
+        self.recording = as_media(media)
+        self.start, self.end = float(start), None if end is None else float(end)
+        until = "its end" if self.end is None else f"{self.end:.10g} s"
+        super().__init__(f"{self.recording.name} from {self.start:.10g} s to {until}")
+        if not 0 <= self.start < math.inf or not (self.end is None or self.start < self.end < math.inf):
+            raise ModalignError(
+                f"{self.name} is no segment: it must start at 0 or later, and end after that."
+            )
+
+    def open(self) -> "Segment":
+        """Itself: `load_audio` does the cutting."""
+        self.recording.open()
+        return self
+
+    @property
+    def digest(self) -> str:
+        return hashlib.sha256(f"{self.recording.digest} {self.start!r} {self.end!r}".encode()).hexdigest()
+
+    def bounds(self, length: float) -> tuple[float, float | None]:
+        """What to read of a recording that is `length` seconds long."""
+        if self.end is not None and self.end > length + ROUNDING_SECONDS:
+            wanted = self.end - self.start
+            # Data sets such as MusicCaps ship cut clips, with their times in the original video.
+            if abs(length - wanted) <= max(ALREADY_CUT_TOLERANCE * wanted, 2 * ROUNDING_SECONDS):
+                return 0, None
+        if self.start >= length or (self.end or 0) > length + MAX_OVERRUN_SECONDS:
+            raise ValueError(f"it lies outside the recording, which is {length:.2f} s long.")
+        return self.start, self.end
 
 
 def load_audio(source: Any, sample_rate: int = 16_000) -> "torch.Tensor":
@@ -28,21 +65,21 @@ def load_audio(source: Any, sample_rate: int = 16_000) -> "torch.Tensor":
     """
     import numpy as np
 
-    blocks = list(mono_blocks(as_media(source), sample_rate))
+    blocks = list(mono_blocks(source, sample_rate))
     return _resample(np.concatenate([block for block, _ in blocks]), blocks[0][1], sample_rate)
 
 
-def mono_blocks(media: Media, assumed_rate: int = 16_000) -> Iterator[tuple["np.ndarray", int]]:
+def mono_blocks(source: Any, assumed_rate: int = 16_000) -> Blocks:
     """Yield a clip as `(samples, rate)` blocks. Running through them checks it, in little memory."""
     import numpy as np
 
+    media = as_media(source)
     content = media.open()
     frames = 0
     try:
-        is_file = isinstance(content, Path | bytes)
-        for block, rate in _decode(content) if is_file else [_from_memory(content, assumed_rate)]:
+        for block, rate in _blocks(content, assumed_rate):
             frames += len(block)
-            _check_length(frames, rate)
+            check_length(frames, rate)
             if not np.isfinite(block).all():
                 raise ValueError("some samples are NaN or infinite.")
             yield block, rate
@@ -52,61 +89,30 @@ def mono_blocks(media: Media, assumed_rate: int = 16_000) -> Iterator[tuple["np.
         raise ModalignError(f"{media.name} cannot be read as a sound: {error}") from error
 
 
-def _frame_limit(rate: int) -> int:
-    if not 1 <= rate <= MAX_SAMPLE_RATE:
-        raise ValueError(f"its sample rate, {rate:,} Hz, is outside the limits of 1 to {MAX_SAMPLE_RATE:,}.")
-    return min(MAX_CLIP_SECONDS * rate, MAX_CLIP_FRAMES)
+def _blocks(content: Any, assumed_rate: int) -> Blocks:
+    if isinstance(content, Segment):
+        return _segment_blocks(content, assumed_rate)
+    if isinstance(content, Path | bytes):
+        return decode(content)
+    return iter([_from_memory(content, assumed_rate)])
 
 
-def _check_length(frames: int, rate: int) -> None:
-    limit = _frame_limit(rate)
-    if frames > limit:
-        raise ValueError(f"it is longer than the limit of {limit / rate / 60:g} minutes. Cut it into clips.")
-
-
-def _decode(content: Path | bytes) -> Iterator[tuple["np.ndarray", int]]:
-    import soundfile
-
-    try:
-        with _open(content) as sound:
-            rate, limit = sound.samplerate, _frame_limit(sound.samplerate)
-            if sound.frames > limit and _has_frame(content, limit):
-                _check_length(sound.frames, rate)
-            # soundfile seeks after each read of a seekable file, which restarts the MP3 decoder
-            # with a click, and fails at the true end of a FLAC whose header claims more.
-            sound.seekable = lambda: False
-            frames = 0
-            # Blocks, because one `read()` allocates whatever the header claims.
-            while len(block := sound.read(BLOCK_SAMPLES // sound.channels, "float32", always_2d=True)):
-                frames += len(block)
-                yield block.mean(axis=1), rate
-            check_whole(content, sound, frames)
-    except soundfile.LibsndfileError as error:
-        raise ValueError(
-            f"{error.error_string.rstrip('.')}. WAV, FLAC, MP3 and Ogg are read; convert other kinds, "
-            "such as M4A, with: ffmpeg -i INPUT OUTPUT.flac"
-        ) from error
-
-
-def _open(content: Path | bytes) -> Any:
-    import soundfile
-
-    if (len(content) if isinstance(content, bytes) else content.stat().st_size) == 0:
-        raise ValueError("it is empty.")
-    return soundfile.SoundFile(io.BytesIO(content) if isinstance(content, bytes) else bytes(content))
-
-
-def _has_frame(content: Path | bytes, index: int) -> bool:
-    """Tell a clip that really is too long from one whose header only says so."""
-    import soundfile
-
-    try:
-        with _open(content) as sound:
-            sound.seek(index)
-            sound.seekable = lambda: False
-            return len(sound.read(1)) == 1
-    except soundfile.LibsndfileError:
-        return False
+def _segment_blocks(segment: Segment, assumed_rate: int) -> Blocks:
+    recording = segment.recording.open()
+    if isinstance(recording, Path | bytes):
+        start, end = segment.bounds(duration(recording))
+        blocks = decode_from(recording, start)
+    else:
+        samples, rate = _from_memory(recording, assumed_rate)
+        start, end = segment.bounds(len(samples) / rate)
+        blocks = iter([(samples[round(start * rate) :], rate)])
+    taken = 0
+    for block, rate in blocks:
+        missing = len(block) + 1 if end is None else round(end * rate) - round(start * rate) - taken
+        yield block[:missing], rate
+        if missing <= len(block):
+            return
+        taken += len(block)
 
 
 def _from_memory(content: Any, rate: Any) -> tuple["np.ndarray", int]:
@@ -125,7 +131,7 @@ def _from_memory(content: Any, rate: Any) -> tuple["np.ndarray", int]:
         raise TypeError("give a path, bytes, or (samples, rate) with samples of one or two dimensions.")
     if samples.size == 0:
         raise ValueError("it is empty.")
-    _check_length(max(samples.shape), round(rate))
+    frame_limit(round(rate))
 
     silence, full_scale = 0, 1
     if samples.dtype.kind != "f":

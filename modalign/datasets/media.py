@@ -20,6 +20,8 @@ if TYPE_CHECKING:
 class Media(ABC):
     """One input. `name` is for messages; `open` gives what an encoder takes, and is thread-safe."""
 
+    modality: str | None = None  # Set by kinds that can hold only one.
+
     def __init__(self, name: str) -> None:
         self.name = name
         self._digest: str | None = None

@@ -30,7 +30,7 @@ def modality_of(path: str | os.PathLike[str]) -> str | None:
 
 def detect_modality(media: Media) -> str:
     """For media that no column name explains: go by the suffix, or else by the content."""
-    return modality_of(media.name) or ("image" if _is_picture(media.open()) else "audio")
+    return media.modality or modality_of(media.name) or ("image" if _is_picture(media.open()) else "audio")
 
 
 def open_picture(content: Path | bytes) -> Image.Image:

@@ -2,13 +2,13 @@
 
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from modalign.errors import ModalignError, import_extra
+from modalign.errors import import_extra
 from modalign.exporting.graph import Graph
 from modalign.exporting.tracing import write_graph
 from modalign.models.folder import load
@@ -16,7 +16,7 @@ from modalign.models.model import Model
 from modalign.models.spec import JOINT_VIEW, media_of_view
 from modalign.models.weights import own_state
 from modalign.progress import note
-from modalign.storage import CHOOSE_ANOTHER, PARTIAL_SUFFIX, write_versioned
+from modalign.storage import STAGING_FOLDER, claim_folder, write_versioned
 
 EXPORT_FILE = "export.json"
 
@@ -78,18 +78,13 @@ def _save_preprocessing(model: Model, modality: str, folder: Path) -> dict[str, 
 @contextmanager
 def _staged(out: Path) -> Iterator[Path]:
     """Yield a folder whose contents move into `out` only once they are all there, `export.json` last."""
-    staging = out / f".export{PARTIAL_SUFFIX}"
-    existed = out.exists()
-    if existed and (not out.is_dir() or set(out.iterdir()) - {staging}):
-        raise ModalignError(f"{out} is not an empty folder. {CHOOSE_ANOTHER}")
-    shutil.rmtree(staging, ignore_errors=True)  # What a killed export left.
-    staging.mkdir(parents=True)
-    try:
-        yield staging
-        for path in sorted(staging.iterdir(), key=lambda path: path.name == EXPORT_FILE):
-            path.rename(out / path.name)
-    finally:
-        shutil.rmtree(staging)
-        if not existed:
-            with suppress(OSError):  # It goes only if it is empty.
-                out.rmdir()
+    staging = out / STAGING_FOLDER
+    with claim_folder(out, EXPORT_FILE):
+        shutil.rmtree(staging, ignore_errors=True)  # What a killed export left.
+        staging.mkdir()
+        try:
+            yield staging
+            for path in sorted(staging.iterdir(), key=lambda path: path.name == EXPORT_FILE):
+                path.rename(out / path.name)
+        finally:
+            shutil.rmtree(staging)

@@ -51,7 +51,7 @@ class FeatureStore:
         with self.lock:
             if not (self.folder / "features.json").exists():
                 layout = {"dtype": rows.dtype.name, "row_shape": rows.shape[1:], "identity": self.identity}
-                write_versioned(self.folder / "features.json", "cache", layout)
+                write_versioned(self.folder / "features.json", "cache", layout, version=1)
             whole = self.records()
             end = int(whole["start"][-1] + whole["length"][-1]) if len(whole) else 0
             records["start"] = end + records["length"].cumsum() - records["length"]

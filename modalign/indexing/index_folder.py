@@ -6,7 +6,6 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import get_args
 
-from modalign.errors import ModalignError
 from modalign.indexing.chunks import CHUNK_NAME
 from modalign.indexing.manifest import (
     ID_PATTERN,
@@ -18,7 +17,7 @@ from modalign.indexing.manifest import (
     read_manifest,
 )
 from modalign.indexing.model_link import check_same_model
-from modalign.storage import CHOOSE_ANOTHER, PARTIAL_SUFFIX, obstacle, sole_writer
+from modalign.storage import CHOOSE_ANOTHER, PARTIAL_SUFFIX, claim_folder
 
 OWN_ARRAY = re.compile(
     rf"({'|'.join((*get_args(ArrayName), CHUNK_NAME))})-{ID_PATTERN}\.npy({re.escape(PARTIAL_SUFFIX)})?"
@@ -28,9 +27,12 @@ OWN_ARRAY = re.compile(
 @contextmanager
 def claim(folder: Path, model: ModelLink) -> Iterator[Manifest | None]:
     """Take `folder` and yield what it holds so far, or refuse with nothing changed."""
-    _own_manifest(folder, model)
-    with sole_writer(folder):
-        yield _own_manifest(folder, model)  # Another writer may have finished in between.
+
+    def check_model() -> None:
+        check_same_model(read_manifest(folder).model, model.fingerprint, folder, CHOOSE_ANOTHER)
+
+    with claim_folder(folder, MANIFEST_FILE, check_model):
+        yield read_manifest(folder) if (folder / MANIFEST_FILE).exists() else None
 
 
 def remove_unused(folder: Path, manifest: Manifest) -> None:
@@ -38,13 +40,3 @@ def remove_unused(folder: Path, manifest: Manifest) -> None:
     for entry in list(folder.iterdir()):
         if OWN_ARRAY.fullmatch(entry.name) and entry not in used:
             entry.unlink()
-
-
-def _own_manifest(folder: Path, model: ModelLink) -> Manifest | None:
-    if (folder / MANIFEST_FILE).exists():
-        manifest = read_manifest(folder)
-        check_same_model(manifest.model, model.fingerprint, folder, CHOOSE_ANOTHER)
-        return manifest
-    if reason := obstacle(folder, MANIFEST_FILE):
-        raise ModalignError(f"{folder} {reason}. {CHOOSE_ANOTHER}")
-    return None

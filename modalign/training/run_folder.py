@@ -5,20 +5,20 @@ import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import yaml
 
 from modalign import distributed
-from modalign.errors import ModalignError
 from modalign.settings import Settings
 from modalign.storage import (
-    CHOOSE_ANOTHER,
     RUN_FILE,
-    obstacle,
+    claim_folder,
+    folder_conflict,
     read_versioned,
-    sole_writer,
+    refuse_folder,
     write_text,
     write_versioned,
 )
@@ -36,7 +36,7 @@ def identify(command: str, settings: Settings, fingerprint: str, revisions: dict
 def default_folder(name: str, identity: dict[str, Any]) -> Path:
     """`runs/<name>` unless something else lies there; then a name that only this run would choose."""
     folder = Path("runs") / name
-    if _conflict(folder, identity):
+    if folder_conflict(folder, RUN_FILE, lambda: _conflict(folder, identity)):
         return folder.with_name(f"{name}-{hashlib.sha256(json.dumps(identity).encode()).hexdigest()[:8]}")
     return folder
 
@@ -44,26 +44,19 @@ def default_folder(name: str, identity: dict[str, Any]) -> Path:
 @contextmanager
 def claim(folder: Path, identity: dict[str, Any], settings: Settings) -> Iterator[None]:
     """Take `folder` for this run, or refuse with nothing changed."""
-    _refuse(folder, distributed.from_first_process(_conflict(folder, identity)))
+    conflict = partial(_conflict, folder, identity)
+    refuse_folder(folder, distributed.from_first_process(folder_conflict(folder, RUN_FILE, conflict)))
     if distributed.rank():
         yield
         return
-    with sole_writer(folder):
-        _refuse(folder, _conflict(folder, identity))  # Another run may have finished in between.
+    with claim_folder(folder, RUN_FILE, conflict):
         write_versioned(folder / RUN_FILE, "run", identity)
         resolved = json.loads(json.dumps({**asdict(settings), "out": None}))
         write_text(folder / "config.yaml", yaml.safe_dump(resolved, sort_keys=False, allow_unicode=True))
         yield
 
 
-def _refuse(folder: Path, conflict: str | None) -> None:
-    if conflict:
-        raise ModalignError(f"{folder} {conflict}. {CHOOSE_ANOTHER}")
-
-
 def _conflict(folder: Path, identity: dict[str, Any]) -> str | None:
-    if not (folder / RUN_FILE).exists():
-        return obstacle(folder, RUN_FILE)
     stored = read_versioned(folder / RUN_FILE, "run")
     changed = [name for name, value in stored.items() if identity.get(name) != value]
     # A run that failed before it had any weights may be tried again with other settings.

@@ -1,12 +1,14 @@
 import io
 import struct
 
+import av
 import numpy as np
 import pytest
 import soundfile
 import torch
 
 from modalign.datasets import limits, load_audio
+from modalign.datasets.audio import Segment, mono_blocks
 from modalign.errors import ModalignError
 from tests.datasets.sample_files import sound, tone, write
 
@@ -28,7 +30,7 @@ def test_pitch_and_length_are_kept(tmp_path, format, rate, channels):
 
 
 def test_reading_in_blocks_equals_reading_at_once(monkeypatch):
-    monkeypatch.setattr("modalign.datasets.audio.BLOCK_SAMPLES", 1_000)
+    monkeypatch.setattr("modalign.datasets.sound_files.BLOCK_SAMPLES", 1_000)
     data = sound(tone(seconds=1), format="MP3")
     assert np.allclose(load_audio(data), soundfile.read(io.BytesIO(data), dtype="float32")[0], atol=1e-6)
 
@@ -104,8 +106,88 @@ def test_harmless_flaws_in_the_length_are_accepted():
         assert len(load_audio(data)) > 0.8 * len(NOISE)
 
 
-def test_a_clip_that_the_decoder_would_stop_early_is_refused(tmp_path):
-    mp3, chained_ogg = sound(NOISE, format="MP3"), sound(format="OGG") + sound(format="OGG")
-    for data in (without_length_tag(mp3), mp3 + mp3, mp3 + ID3_TAG + mp3, chained_ogg):
-        with pytest.raises(ModalignError, match="only its first.*ffmpeg -i"):
-            load_audio(write(tmp_path / "clip", data))
+def by_ffmpeg(samples, rate=16_000, format="ipod", codec="aac", layout="mono"):
+    buffer = io.BytesIO()
+    with av.open(buffer, "w", format) as container:
+        track = container.add_stream(codec, rate, layout=layout)
+        frame = av.AudioFrame.from_ndarray(np.atleast_2d(samples).astype("float32"), "fltp", layout)
+        frame.sample_rate, frame.pts = rate, 0
+        container.mux(track.encode(frame) + track.encode(None))
+    return buffer.getvalue()
+
+
+@pytest.mark.parametrize(
+    ("format", "codec", "rate"),
+    [("ipod", "aac", 44_100), ("ipod", "alac", 8_000), ("adts", "aac", 48_000), ("webm", "libopus", 48_000)],
+)
+def test_what_phones_record(tmp_path, format, codec, rate):
+    data = by_ffmpeg(np.stack([tone(440, rate, 2), np.zeros(2 * rate)]), rate, format, codec, "stereo")
+    samples = load_audio(write(tmp_path / "memo.m4a", data))
+    assert len(samples) == pytest.approx(32_000, abs=800) and pitch(samples) == pytest.approx(440, abs=1)
+    assert samples.std().item() == pytest.approx(0.177, abs=0.02)
+    assert torch.equal(load_audio(data), samples)
+
+
+def test_a_playlist_opens_no_other_file(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write(tmp_path / "other.wav", sound())
+    with pytest.raises(ModalignError, match="list.m4a cannot be read"):
+        load_audio(write(tmp_path / "list.m4a", "ffconcat version 1.0\nfile other.wav\n"))
+
+
+MP3, OGG = sound(NOISE, format="MP3"), sound(NOISE, format="OGG")
+
+
+@pytest.mark.parametrize(
+    ("data", "seconds"),
+    [
+        (without_length_tag(MP3), 4),
+        (MP3 + MP3, 8),
+        (MP3 + ID3_TAG + MP3, 8),
+        (MP3 + sound(np.tile(NOISE[:, None], 2), 22_050, "MP3"), 6.9),
+        (OGG + sound(format="OGG"), 4.25),
+    ],
+    ids=["untagged", "joined", "joined with a tag", "joined across rates", "chained"],
+)
+def test_files_with_no_length_or_several_parts_are_read_whole(tmp_path, data, seconds):
+    samples = load_audio(write(tmp_path / "clip", data))
+    assert seconds - 0.05 <= len(samples) / 16_000 <= seconds + 0.3
+
+
+RISING = np.sin(np.linspace(30, 250, 96_000) ** 2 / 2) / 2  # No two stretches are alike.
+RECORDINGS = {
+    **{format: sound(RISING, format=format) for format in ("WAV", "FLAC", "MP3", "OGG")},
+    "GSM": sound(RISING, subtype="GSM610"),
+    "M4A": by_ffmpeg(RISING),
+    "untagged": without_length_tag(sound(np.append(NOISE[:8_000], RISING[8_000:]), format="MP3")),
+    "chained": OGG + sound(RISING[:32_000], format="OGG"),
+}
+
+
+@pytest.mark.parametrize("kind", [*RECORDINGS, "memory"])
+@pytest.mark.parametrize(("start", "end"), [(0, 1), (0.25, 0.5), (3.3, 4.55), (5, None), (5.5, 6.3)])
+def test_a_segment_is_that_stretch_of_the_whole(tmp_path, kind, start, end):
+    recording = write(tmp_path / "talk", RECORDINGS[kind]) if kind in RECORDINGS else (RISING, 16_000)
+    expected = load_audio(recording)[round(start * 16_000) : end and round(end * 16_000)]
+    segment = Segment(recording, start, end)
+    torch.testing.assert_close(load_audio(segment), expected, atol=0.02, rtol=0)
+    assert sum(len(block) for block, _ in mono_blocks(segment.open())) == len(expected)
+
+
+@pytest.mark.parametrize("kind", RECORDINGS)
+def test_a_file_that_is_already_cut_is_taken_whole(kind):
+    for start, end in ((30, 36), (2, 8.3)):
+        assert load_audio(Segment(RECORDINGS[kind], start, end)).equal(load_audio(RECORDINGS[kind]))
+
+
+@pytest.mark.parametrize(("start", "end"), [(7, 8), (7, None), (5, 8), (-1, 2), (2, 2), (float("nan"), 1)])
+def test_a_segment_outside_its_recording_is_named(tmp_path, start, end):
+    with pytest.raises(ModalignError, match="talk.wav from .*(outside the recording|is no segment)"):
+        load_audio(Segment(write(tmp_path / "talk.wav", RECORDINGS["WAV"]), start, end))
+
+
+def test_the_length_limit_and_the_digest_are_the_segments_own():
+    recording = sound(np.zeros(limits.MAX_CLIP_SECONDS * 20), 10)
+    segments = [Segment(recording, *times) for times in ((5_000, 5_002), (5_000.0, 5_002.0), (0, 2))]
+    assert len(load_audio(segments[0], 10)) == 20
+    assert segments[0].digest == segments[1].digest != segments[2].digest != segments[2].recording.digest

@@ -166,7 +166,7 @@ def test_refusals_change_nothing(made, model, converter_model, photos, scenes):
 
 @pytest.mark.parametrize(
     ("change", "message"),
-    [({"format_version": 2}, "format version 2"), ({"arrays": {"files": "../../mine"}}, "arrays.files")],
+    [({"format_version": 3}, "format version 3"), ({"arrays": {"files": "../../mine"}}, "arrays.files")],
 )
 def test_a_newer_or_forged_manifest_is_refused(made, model, photos, change, message):
     manifest = Path("index/index.json")

@@ -96,7 +96,7 @@ def test_classify_picks_the_nearest_label_for_pictures_and_sounds_mixed(model, s
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        ({"format_version": 2}, "upgrade modalign"),
+        ({"format_version": 3}, "upgrade modalign"),
         ({"embedding_dim": 32}, "do not fit the config"),
         ({"fusion": "os.system"}, "No fusion is named"),
         ({"encoders": 3}, "encoders"),
