@@ -1,13 +1,11 @@
 """Text, picture and sound encoders behind one contract: raw input in, `Tokens` out."""
 
-from modalign.encoders.attention import attention
 from modalign.encoders.audio import AudioEncoder
 from modalign.encoders.base import Encoder, register_encoder
 from modalign.encoders.contract import check_encoder
-from modalign.encoders.layers import EncoderLayer, EncoderStack
+from modalign.encoders.layers import EncoderLayer, EncoderStack, attention
 from modalign.encoders.loading import load_encoder
-from modalign.encoders.lstm import LstmEncoder
-from modalign.encoders.text import TextEncoder
+from modalign.encoders.text import LstmEncoder, TextEncoder
 from modalign.encoders.tokens import Layout, Tokens
 from modalign.encoders.vision import VisionEncoder
 

@@ -9,10 +9,8 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from modalign.encoders.batching import as_list, length_buckets
-from modalign.encoders.examples import example_inputs
-from modalign.encoders.parallel import batch_runner
-from modalign.encoders.prefetching import prefetch_chunks
+from modalign.encoders.batching import as_list, batch_runner, length_buckets, prefetch_chunks
+from modalign.encoders.contract import example_inputs
 from modalign.encoders.tokens import SEQUENCE, TEXT, Layout, Tokens, square_layout
 from modalign.errors import ModalignError
 from modalign.registry import Registry
@@ -127,7 +125,7 @@ class Encoder(nn.Module):
 
         with batch_runner(rows_of, concurrent=plain and self.thread_safe) as run_all:
             for prepared in self.prepare_chunks(raws, self.chunk_size * min(scale, 8)):
-                buckets = list(length_buckets(prepared, self.batch_elements * scale))
+                buckets = length_buckets([each.numel() for each in prepared], self.batch_elements * scale)
                 results = run_all([[prepared[member] for member in members] for members in buckets])
                 rows = dict(zip(chain(*buckets), chain(*results), strict=True))
                 yield [rows[member] for member in range(len(prepared))]

@@ -1,9 +1,13 @@
-"""How inputs are grouped: into a list, into batches of like length, and into windows."""
+"""How inputs reach an encoder: as a list, in batches of like length, in windows, and in threads."""
 
 import io
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from itertools import repeat, takewhile
 from numbers import Real
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -15,6 +19,12 @@ from modalign.encoders.tokens import Tokens
 
 MAX_PADDING_SHARE = 0.2
 _ITERABLE_SINGLES = str | bytes | bytearray | memoryview | io.IOBase | Mapping
+MAX_MEAN_ELEMENTS = 2**20  # A picture of 590 pixels a side, or two minutes of log-mel frames.
+QUEUED_PER_THREAD = 2
+MAX_WORKERS = 4  # Past this, they would wait for the interpreter lock.
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
 
 
 def as_list(raws: Any, modality: str = "") -> list[Any]:
@@ -35,21 +45,41 @@ def _is_batch(array: np.ndarray | Tensor, modality: str) -> bool:
     return modality == "image" and array.ndim == 4
 
 
-def length_buckets(prepared: Sequence[Tensor], max_elements: int) -> Iterator[list[int]]:
-    """Indices, in batches of at most `max_elements` padded numbers, few of which are padding."""
-    batch: list[int] = []
+def length_buckets(sizes: Sequence[int], budget: int) -> list[list[int]]:
+    """Indices into `sizes`, shortest first, in batches that stay within `budget` when padded.
+
+    An item above the budget is a batch of its own.
+    """
+    batches: list[list[int]] = []
     real = 0
-    for index in sorted(range(len(prepared)), key=lambda index: len(prepared[index])):
-        size = prepared[index].numel()
-        padded = size * (len(batch) + 1)
+    for index in sorted(range(len(sizes)), key=sizes.__getitem__):
+        size = sizes[index]
+        padded = size * (len(batches[-1]) + 1) if batches else 0
         # A little padding is cheaper than one more small batch.
-        if batch and (padded > max_elements or padded - real - size > MAX_PADDING_SHARE * max_elements):
-            yield batch
-            batch, real = [], 0
-        batch.append(index)
+        if not batches or padded > budget or padded - real - size > MAX_PADDING_SHARE * budget:
+            batches.append([])
+            real = 0
+        batches[-1].append(index)
         real += size
-    if batch:
-        yield batch
+    return batches
+
+
+def chunks_within(
+    items: Iterable[Item], budget: int, size_of: Callable[[Item], int], max_count: int | None = None
+) -> Iterator[list[Item]]:
+    """Cut a stream into chunks to hold in memory, each ending with the item that fills `budget`.
+
+    It never reads ahead, so a bad input loses no chunk before it, and a resumed run forms the same chunks.
+    """
+    chunk, total = [], 0
+    for item in items:
+        chunk.append(item)
+        total += size_of(item)
+        if total >= budget or len(chunk) == max_count:
+            yield chunk
+            chunk, total = [], 0
+    if chunk:
+        yield chunk
 
 
 def in_windows(run: Callable[[Tensor, Tensor], Tokens], inputs: Tensor, mask: Tensor, window: int) -> Tokens:
@@ -72,3 +102,66 @@ def _windows_as_batch(
     inputs = F.pad(inputs, (0, 0) * (inputs.dim() - 2) + (0, 1))
     tokens = run(inputs[:, places].flatten(0, 1), F.pad(mask, (0, 1))[:, places].flatten(0, 1))
     return Tokens(*(part.unflatten(0, (items, count)).flatten(1, 2) for part in tokens))
+
+
+def prefetch_chunks(
+    prepare: Callable[[Any], Tensor], raws: Iterable[Any], size: int
+) -> Iterator[list[Tensor]]:
+    """Chunks of `size` prepared inputs, in order, or of fewer where they are large.
+
+    Threads prepare them one chunk ahead, in bounded memory. A DataLoader's workers are processes,
+    which would have to pickle the encoder and copy every tensor back.
+    """
+    threads = torch.get_num_threads()
+    pool, gatherer = ThreadPoolExecutor(threads), ThreadPoolExecutor(1)
+    prepared = _map_ahead(pool, prepare, raws, QUEUED_PER_THREAD * threads - 1)
+    chunks = chunks_within(prepared, size * MAX_MEAN_ELEMENTS, Tensor.numel, max_count=size)
+    try:
+        yield from takewhile(len, _map_ahead(gatherer, lambda source: next(source, []), repeat(chunks), 1))
+    finally:
+        pool.shutdown(cancel_futures=True)  # First, so that Ctrl-C does not wait for a whole chunk.
+        gatherer.shutdown(cancel_futures=True)
+
+
+def _map_ahead(
+    pool: ThreadPoolExecutor, run: Callable[[Item], Result], items: Iterable[Item], ahead: int
+) -> Iterator[Result]:
+    """`pool.map` with a bounded queue, which it has itself only from Python 3.14 (`buffersize`)."""
+    queue: deque[Future[Result]] = deque()
+    for item in items:
+        queue.append(pool.submit(run, item))
+        if len(queue) > ahead:
+            yield queue.popleft().result()
+    yield from (future.result() for future in queue)
+
+
+@contextmanager
+def batch_runner(
+    run: Callable[[Item], Result], concurrent: bool
+) -> Iterator[Callable[[Sequence[Item]], list[Result]]]:
+    """Yield a function that gives `run`'s result for each batch, in order.
+
+    If `concurrent`, several batches run at once, each on cores of its own. Dividing every small
+    operation among all cores would make them wait for each other, and for the threads that decode.
+    """
+    threads = torch.get_num_threads()
+    workers = next(count for count in range(MAX_WORKERS, 0, -1) if threads % count == 0) if concurrent else 1
+    pool = ThreadPoolExecutor(workers, initializer=_take_threads, initargs=(threads // workers,))
+
+    def run_all(batches: Sequence[Item]) -> list[Result]:
+        if not 1 < workers <= len(batches):
+            return [run(batch) for batch in batches]
+        try:
+            return list(pool.map(run, batches))
+        finally:
+            torch.set_num_threads(threads)  # A worker's count has also become that of any new thread.
+
+    try:
+        yield run_all
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _take_threads(count: int) -> None:
+    torch.get_num_threads()  # A thread's first call resets its count, so that must come first.
+    torch.set_num_threads(count)

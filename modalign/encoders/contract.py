@@ -1,16 +1,24 @@
-"""The test that every encoder passes, ours and yours."""
+"""The test that every encoder passes, ours and yours, and synthetic inputs for it."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import torch
 from torch.testing import assert_close
 
-from modalign.encoders.base import Encoder
 from modalign.encoders.tokens import Tokens
+from modalign.errors import ModalignError
+
+if TYPE_CHECKING:
+    from modalign.encoders.base import Encoder
+
+CLIP_RATE = 16_000
+CLIP_SECONDS = (0.4, 2.3, 31.0)  # The last is longer than any encoder's window.
+PICTURE_SHAPES = ((48, 64, 3), (80, 50, 3), (240, 240, 3))
 
 
-def check_encoder(encoder: Encoder, samples: Sequence[Any], tolerance: float = 1e-5) -> None:
+def check_encoder(encoder: "Encoder", samples: Sequence[Any], tolerance: float = 1e-5) -> None:
     """Raise AssertionError where `encoder` breaks the contract.
 
     Give two or more different raw inputs, of unlike lengths where the modality has them.
@@ -53,3 +61,19 @@ def check_encoder(encoder: Encoder, samples: Sequence[Any], tolerance: float = 1
                 encoder.encode(samples).values[..., 0].sum(), weights, allow_unused=True
             )
         assert any(gradient is not None and gradient.any() for gradient in gradients), "Gradients reach it."
+
+
+def example_inputs(modality: str) -> list[Any]:
+    """Synthetic raw inputs, on which an export is traced and checked."""
+    random = np.random.default_rng(0)
+    if modality == "text":
+        return ["a", "a red circle", "the dog and the cat on a square"]
+    if modality == "image":
+        return [random.integers(0, 256, shape, dtype=np.uint8) for shape in PICTURE_SHAPES]
+    if modality == "audio":
+        lengths = (round(seconds * CLIP_RATE) for seconds in CLIP_SECONDS)
+        return [(0.1 * random.standard_normal(length, dtype=np.float32), CLIP_RATE) for length in lengths]
+    raise ModalignError(
+        f"Give the {modality} encoder a method `examples(self)` that returns three raw inputs, "
+        "of unlike lengths if lengths vary."
+    )

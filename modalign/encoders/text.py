@@ -1,20 +1,40 @@
-"""Text encoders trained from random weights, and the tokenising that all text encoders share."""
+"""Tokenising, which all text encoders share, and the text encoders trained from random weights."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, Self
 
 import torch
-from tokenizers import Tokenizer
+from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
 from torch import Tensor, nn
 
 from modalign.encoders.base import Encoder, register_encoder
-from modalign.encoders.layers import EncoderStack
-from modalign.encoders.positions import Positions, sinusoidal
-from modalign.encoders.subwords import train_tokenizer
+from modalign.encoders.layers import EncoderStack, Positions, sinusoidal
 from modalign.encoders.tokens import Tokens
 from modalign.errors import ModalignError
 from modalign.progress import note
+
+SPECIAL_TOKENS = ("[PAD]", "[START]", "[END]")
+PAD, START, END = range(len(SPECIAL_TOKENS))
+
+
+def train_tokenizer(captions: Iterable[str], vocabulary_size: int = 4096) -> Tokenizer:
+    """Byte-level BPE, so that text in any script can be written, seen in training or not."""
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.normalizer = normalizers.Sequence([normalizers.NFC(), normalizers.Lowercase()])
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=True)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.post_processor = processors.TemplateProcessing(
+        single="[START] $A [END]", special_tokens=[("[START]", START), ("[END]", END)]
+    )
+    trainer = trainers.BpeTrainer(
+        vocab_size=vocabulary_size,
+        special_tokens=list(SPECIAL_TOKENS),
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    tokenizer.train_from_iterator(captions, trainer)
+    return tokenizer
 
 
 class TokenizingEncoder(Encoder):
@@ -98,3 +118,18 @@ class TextEncoder(SubwordEncoder):
     def forward(self, inputs: Tensor, mask: Tensor) -> Tokens:
         """Ids [B, N] -> Tokens [B, N, D]."""
         return Tokens(self.stack(self.positions(self.embedding(inputs)), mask), mask)
+
+
+@register_encoder("lstm")
+class LstmEncoder(SubwordEncoder):
+    """Reads left to right, so each token knows only the words before it."""
+
+    def __init__(
+        self, tokenizer: str | None = None, width: int = 256, max_length: int = 256, layers: int = 2
+    ) -> None:
+        super().__init__(tokenizer, width, max_length)
+        self.lstm = nn.LSTM(width, width, layers, batch_first=True)
+
+    def forward(self, inputs: Tensor, mask: Tensor) -> Tokens:
+        """Ids [B, N] -> Tokens [B, N, D]. Padding comes last, so it changes no real token."""
+        return Tokens(self.lstm(self.embedding(inputs))[0], mask)

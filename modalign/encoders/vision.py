@@ -10,8 +10,7 @@ from torch import Tensor, nn
 
 from modalign.datasets import load_image
 from modalign.encoders.base import Encoder, register_encoder
-from modalign.encoders.layers import EncoderStack
-from modalign.encoders.positions import Positions, sinusoidal_grid
+from modalign.encoders.layers import EncoderStack, Positions, sinusoidal_grid
 from modalign.encoders.tokens import Layout, Tokens
 from modalign.errors import ModalignError
 

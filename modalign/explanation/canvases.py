@@ -9,7 +9,7 @@ from torch import Tensor
 
 from modalign.datasets import load_audio
 from modalign.encoders import Encoder, Tokens
-from modalign.encoders.spectrogram import SAMPLE_RATE, LogMel
+from modalign.encoders.audio import SAMPLE_RATE, LogMel
 from modalign.fusion.layout import grid_of
 
 PLAIN_BANDS = 64

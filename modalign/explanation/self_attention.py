@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from modalign.encoders import Encoder, attention
-from modalign.encoders.attention import SelfAttention
+from modalign.encoders.layers import SelfAttention
 
 
 @contextmanager

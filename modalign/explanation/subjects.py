@@ -9,8 +9,8 @@ from modalign.datasets import as_media, load_audio
 from modalign.datasets.messages import printable
 from modalign.datasets.modality import detect_modality
 from modalign.encoders import Encoder, load_encoder
+from modalign.encoders.audio import SAMPLE_RATE
 from modalign.encoders.batching import as_list
-from modalign.encoders.spectrogram import SAMPLE_RATE
 from modalign.errors import ModalignError
 from modalign.explanation.words import SentencePair
 from modalign.models.folder import CONFIG_FILE, load

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from modalign.encoders import EncoderLayer, Tokens
-from modalign.encoders.positions import sinusoidal, sinusoidal_grid
+from modalign.encoders.layers import sinusoidal, sinusoidal_grid
 from modalign.errors import ModalignError
 from modalign.fusion.base import Fusion, register_fusion
 from modalign.fusion.cross_attention import CrossAttention

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from modalign.encoders import Tokens
-from modalign.encoders.attention import masked_softmax
+from modalign.encoders.layers import masked_softmax
 
 
 class Readout(nn.Module):

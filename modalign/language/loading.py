@@ -8,7 +8,7 @@ import torch
 from tokenizers import Tokenizer
 
 from modalign.encoders.hub import Checkpoint
-from modalign.encoders.subwords import train_tokenizer
+from modalign.encoders.text import train_tokenizer
 from modalign.errors import ModalignError
 from modalign.kernels import accelerate
 from modalign.language.adapters import check_adapter_settings

@@ -4,7 +4,7 @@ from typing import Any
 
 from tokenizers import Tokenizer
 
-from modalign.encoders.subwords import END, PAD, START
+from modalign.encoders.text import END, PAD, START
 from modalign.language.model import LanguageModel
 
 SCRATCH = "scratch"

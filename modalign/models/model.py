@@ -151,7 +151,8 @@ class Model:
         start = 0
         with progress(f"Encoding {' and '.join(raws)}", total) as advance:
             while chunk := _take_items(items):
-                for members in length_buckets([max(item, key=len) for item in chunk], FUSION_BATCH_ELEMENTS):
+                sizes = [max(item, key=len).numel() for item in chunk]
+                for members in length_buckets(sizes, FUSION_BATCH_ELEMENTS):
                     columns = zip(raws, zip(*(chunk[member] for member in members), strict=True), strict=True)
                     batch = {
                         name: Encoded.of(name, Tokens.pad(rows).to(self.device)) for name, rows in columns

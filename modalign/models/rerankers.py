@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from modalign.encoders import Tokens
-from modalign.encoders.attention import attention, masked_softmax
+from modalign.encoders.layers import attention, masked_softmax
 from modalign.fusion import Converter
 from modalign.models.heads import Standardise, feed_forward
 from modalign.models.spec import ModelSpec, RerankerKind

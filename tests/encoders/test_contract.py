@@ -127,7 +127,7 @@ def test_padding_and_order_never_change_a_clips_tokens(kind, lengths):
 
 @given(st.lists(st.integers(1, 60), max_size=30))
 def test_buckets_hold_each_input_once_and_keep_to_their_size(lengths):
-    buckets = list(length_buckets([torch.empty(length) for length in lengths], 50))
+    buckets = length_buckets(lengths, 50)
     assert sorted(index for bucket in buckets for index in bucket) == list(range(len(lengths)))
     for bucket in buckets:
         assert len(bucket) == 1 or len(bucket) * max(lengths[index] for index in bucket) <= 50

@@ -7,8 +7,7 @@ from PIL import Image
 from torch.testing import assert_close
 
 from modalign.encoders import TextEncoder
-from modalign.encoders.batching import as_list
-from modalign.encoders.prefetching import MAX_MEAN_ELEMENTS, QUEUED_PER_THREAD, prefetch_chunks
+from modalign.encoders.batching import MAX_MEAN_ELEMENTS, QUEUED_PER_THREAD, as_list, prefetch_chunks
 from modalign.errors import ModalignError
 from tests.encoders.samples import RATE, SAMPLES, kinds_of, new_encoder, noise, tiny_encoder
 

@@ -6,7 +6,7 @@ import torch
 from torch.testing import assert_close
 
 from modalign.encoders import load_encoder
-from modalign.encoders.parallel import batch_runner
+from modalign.encoders.batching import batch_runner
 from tests.tiny_checkpoints import tiny_checkpoint
 
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 import transformers
 
-from modalign.encoders.subwords import END, PAD, START, train_tokenizer
+from modalign.encoders.text import END, PAD, START, train_tokenizer
 from modalign.encoders.tokens import Tokens
 from modalign.language import load_language_model
 

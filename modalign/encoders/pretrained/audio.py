@@ -11,9 +11,9 @@ from torch import Tensor, nn
 from transformers.models.whisper.modeling_whisper import WhisperEncoder
 
 from modalign.datasets import load_audio
+from modalign.encoders.audio import HOP_SAMPLES, HOP_SECONDS, SAMPLE_RATE, WINDOW_SAMPLES, LogMel
 from modalign.encoders.batching import in_windows
 from modalign.encoders.pretrained.base import PretrainedEncoder
-from modalign.encoders.spectrogram import HOP_SAMPLES, HOP_SECONDS, SAMPLE_RATE, WINDOW_SAMPLES, LogMel
 from modalign.encoders.tokens import Layout, Tokens
 
 WHISPER_MIN_SECONDS = 1.0
