@@ -1,30 +1,29 @@
-"""Every Python block and every `modalign` command in the README and the docs runs, on tiny stand-ins."""
+"""Every sample in the README and the docs runs, on tiny stand-ins: today's, and those of release 7644ce5.
+
+`released_docs/` has that release's Python, sh and yaml blocks, by page. Never change them.
+"""
 
 import re
 import shlex
 import shutil
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
+import huggingface_hub
+import numpy as np
 import pytest
 import soundfile
 from PIL import Image
 
-from modalign import settings
 from modalign.cli import main
-from modalign.datasets import load_pairs
-from modalign.encoders import hub
-from modalign.encoders.base import ENCODERS
-from modalign.fusion.base import FUSIONS
-from modalign.models import folder as model_folder
-from modalign.training import recipe
+from modalign.settings import PRESETS
+from modalign.training.recipe import RECIPES
 from tests.tiny_checkpoints import tiny_checkpoint
 
 ROOT = Path(__file__).parents[1]
 BLOCK = re.compile(r"^```(python|sh|yaml)\n(.*?)^```", re.MULTILINE | re.DOTALL)
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-# The export tests run that page's samples, and use what they make.
-WITH_SAMPLES = [page for page in PAGES if BLOCK.search(page.read_text()) and page.name != "export.md"]
 STAND_INS = {
     "dinov2": "dinov2",
     "sentence-transformers/": "bert",
@@ -34,58 +33,111 @@ STAND_INS = {
 }
 
 
-def stand_in(name, revision=None):
-    (kind,) = [kind for part, kind in STAND_INS.items() if part in name]
-    return tiny_checkpoint(kind)
+class Sample(NamedTuple):
+    """A Python block, a yaml block, or one command of an sh block."""
+
+    language: str
+    text: str
+
+
+def samples_in(markdown):
+    samples = []
+    for language, block in BLOCK.findall(markdown):
+        if language == "sh":
+            lines = [shlex.split(line, comments=True) for line in block.replace("\\\n", " ").splitlines()]
+            samples += [Sample("sh", shlex.join(words)) for words in lines if words]
+        else:
+            samples.append(Sample(language, block))
+    return samples
+
+
+def still_to_run(samples, covered):
+    """The samples that are not `covered`, and the earlier ones whose names or files they may need."""
+    needed = []
+    for sample in reversed(samples):
+        if sample.language == "sh":
+            outs = re.findall(r"--out (\S+)", sample.text)
+            builds_for_later = any(out in later.text for out in outs for later in needed)
+        else:
+            builds_for_later = bool(needed)
+        if builds_for_later or sample not in covered:
+            needed.insert(0, sample)
+    return needed
+
+
+def pages_to_run():
+    today = {page.name: samples_in(page.read_text()) for page in PAGES}
+    covered = {sample for samples in today.values() for sample in samples}
+    # The export tests run that page's Python blocks, and use what they make.
+    covered -= {sample for sample in today.pop("export.md") if sample.language != "python"}
+    released = {
+        f"released-{page.name}": still_to_run(samples_in(page.read_text()), covered)
+        for page in sorted((ROOT / "tests/released_docs").glob("*.md"))
+    }
+    return [pytest.param(samples, id=name) for name, samples in (today | released).items() if samples]
+
+
+def stand_in(repo_id, **_):
+    (kind,) = [kind for part, kind in STAND_INS.items() if part in repo_id]
+    return str(tiny_checkpoint(kind))
 
 
 @pytest.fixture
 def workspace(tmp_path, monkeypatch, scenes, retrieval_model):
-    items = load_pairs(scenes).items[:20]
-    (tmp_path / "photos").mkdir()
-    for row, item in enumerate(items):
-        Image.open(item.media["image"].open()).save(tmp_path / "photos" / f"{row}.jpg")
-    lines = [f"photos/{row}.jpg,{item.captions[0]}\n" for row, item in enumerate(items)]
-    (tmp_path / "pairs.csv").write_text("".join(["image,caption\n", *lines]))
-    for row, name in enumerate(["a.jpg", "b.jpg"]):
-        shutil.copy(tmp_path / "photos" / f"{row}.jpg", tmp_path / name)
-    soundfile.write(tmp_path / "bark.ogg", *soundfile.read(items[0].media["audio"].open()))
-    shutil.copy(tmp_path / "bark.ogg", tmp_path / "photos")
-    shutil.copytree(retrieval_model, tmp_path / "runs" / "model")
-    for name in ("scenes", "scenes-joint"):
-        (tmp_path / name).symlink_to(scenes)
-
     monkeypatch.chdir(tmp_path)
-    for module in (hub, model_folder):
-        monkeypatch.setattr(module, "download", stand_in)
-    for registry in (ENCODERS, FUSIONS):
-        monkeypatch.setattr(registry, "classes", dict(registry.classes))
-    for kind, default in recipe.RECIPES.items():
-        monkeypatch.setitem(
-            recipe.RECIPES, kind, replace(default, epochs=1, step_range=(1, 1), validations=1)
+    random = np.random.default_rng(0)
+    Path("photos").mkdir()
+    for row in range(20):
+        Image.fromarray(random.integers(256, size=(3, 4, 3), dtype=np.uint8)).resize((48, 36)).save(
+            f"photos/{row}.jpg"
         )
-    monkeypatch.setitem(settings.PRESETS, "fast", {"seeds": 1})
+    lines = [f"photos/{row}.jpg,a {('dog', 'cat')[row % 2]} in picture {row}\n" for row in range(20)]
+    Path("pairs.csv").write_text("".join(["image,caption\n", *lines]))
+    for row, name in enumerate(["a.jpg", "b.jpg"]):
+        shutil.copy(f"photos/{row}.jpg", name)
+    soundfile.write("bark.ogg", random.uniform(-0.5, 0.5, 8_000), 16_000)
+    shutil.copy("bark.ogg", "photos")
+    shutil.copytree(retrieval_model, "runs/model")
+    for name in ("scenes", "scenes-joint"):
+        Path(name).symlink_to(scenes)
+
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", stand_in)
+    for kind, default in RECIPES.items():
+        monkeypatch.setitem(RECIPES, kind, replace(default, epochs=1, step_range=(1, 1), validations=1))
+    monkeypatch.setitem(PRESETS, "fast", {**PRESETS["fast"], "seeds": 1})
 
 
-def commands(block):
-    """The arguments of each `modalign` line; under torchrun, those of each worker."""
-    for line in block.replace("\\\n", " ").splitlines():
-        words = shlex.split(line, comments=True)
-        if words[:1] in (["modalign"], ["torchrun"]):
-            yield words[words.index("modalign") + 1 :]
+def run_command(words):
+    """Under torchrun, one worker runs. Scripts and make targets take too long, and only have to exist."""
+    if words[0] in ("modalign", "torchrun"):
+        assert main(words[words.index("modalign") + 1 :]) == 0, words
+    elif words[0] == "make":
+        assert f"\n{words[1]}:" in (ROOT / "Makefile").read_text()
+    elif words[0] == "python" and words[1].startswith("scripts/"):
+        assert (ROOT / words[1]).is_file()
 
 
-@pytest.mark.parametrize("page", WITH_SAMPLES, ids=lambda page: page.name)
-def test_the_samples_run(workspace, page):
+@pytest.mark.parametrize("samples", pages_to_run())
+def test_the_samples_run(workspace, samples):
     names = {}
-    for language, block in BLOCK.findall(page.read_text()):
+    for language, text in samples:
         if language == "python":
-            exec(compile(block, page.name, "exec"), names)
+            exec(text, names)
         elif language == "yaml":  # Its first line is a comment that names the file.
-            Path(block.splitlines()[0].removeprefix("# ")).write_text(block)
+            Path(text.splitlines()[0].removeprefix("# ")).write_text(text)
         else:
-            for arguments in commands(block):
-                assert main(arguments) == 0, arguments
+            run_command(shlex.split(text))
+
+
+def test_a_released_sample_that_today_lacks_runs_after_what_it_needs():
+    page = samples_in(
+        "```python\nimport modalign\n```\n"
+        "```sh\nmodalign train --out one\nmodalign train --out two\nmodalign evaluate two\n```\n"
+        "```python\nprint(modalign)\n```\n"
+    )
+    assert still_to_run(page, covered=set(page)) == []
+    assert still_to_run(page, covered=set(page) - {page[3]}) == [page[0], page[2], page[3]]
+    assert still_to_run(page, covered=set()) == page
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
