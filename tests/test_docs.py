@@ -1,6 +1,7 @@
 """Every sample in the README and the docs runs, on tiny stand-ins: today's, and those of release 7644ce5.
 
-`released_docs/` has that release's Python, sh and yaml blocks, by page. Never change them.
+`released_docs/` has that release's Python, sh and yaml blocks, by page. Never change them. The export
+page's command stands apart, since it writes to the same folder as that page's Python.
 """
 
 import re
