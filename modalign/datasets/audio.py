@@ -4,11 +4,11 @@ import functools
 import hashlib
 import math
 from collections.abc import Mapping
-from numbers import Real
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from modalign.datasets.media import Media, as_array, as_media
+from modalign.datasets.limits import MAX_ARRAY_CHANNELS
+from modalign.datasets.media import Media, as_array, as_media, split_clip
 from modalign.datasets.sound_files import Blocks, check_length, decode, decode_from, duration, frame_limit
 from modalign.errors import ModalignError
 
@@ -17,6 +17,8 @@ if TYPE_CHECKING:
     import torch
 
 MAX_KERNEL_WEIGHTS = 2**21
+MAX_FLOAT_PEAK = 8  # Mixing and lossy decoding overshoot 1, but not this far.
+MIN_ARRAY_RATE = 100  # A smaller number beside the samples is a label, a duration or kHz.
 ROUNDING_SECONDS = 0.05
 MAX_OVERRUN_SECONDS = 0.5  # Annotations often end a little after their recording.
 ALREADY_CUT_TOLERANCE = 0.1  # As a share of the segment's length.
@@ -120,29 +122,56 @@ def _from_memory(content: Any, rate: Any) -> tuple["np.ndarray", int]:
 
     if isinstance(content, Mapping) and {"array", "sampling_rate"} <= set(content):
         content, rate = content["array"], content["sampling_rate"]
-    elif isinstance(content, tuple | list) and len(content) == 2:
-        first, second = content
-        if isinstance(first, Real) != isinstance(second, Real):
-            # scipy.io.wavfile and Gradio put the rate first.
-            content, rate = (second, first) if isinstance(first, Real) else (first, second)
+    elif clip := split_clip(content):
+        content, rate = clip
+    if not MIN_ARRAY_RATE <= float(rate) < math.inf:
+        raise ValueError(f"{rate} is no sample rate. Give (samples, rate), with the rate in Hz.")
+    rate = round(float(rate))
+    frame_limit(rate)
 
+    if isinstance(content, list | tuple) and len(content) > 1 and getattr(content[0], "ndim", 0):
+        raise TypeError(
+            "several arrays may be several clips or one clip's channels. "
+            "Give a list of (samples, rate) for clips, or stack the channels into one array."
+        )
     samples = as_array(content)
     if samples.dtype.kind not in "uif" or samples.ndim not in (1, 2):
         raise TypeError("give a path, bytes, or (samples, rate) with samples of one or two dimensions.")
     if samples.size == 0:
         raise ValueError("it is empty.")
-    frame_limit(round(rate))
-
-    silence, full_scale = 0, 1
-    if samples.dtype.kind != "f":
-        bits = samples.dtype.itemsize * 8
-        if bits == 64:  # No recording has 64 bits: these were Python integers.
-            bits = 16 if np.abs(samples).max() <= 2**15 else 32
-        full_scale = 2 ** (bits - 1)
-        silence = full_scale if samples.dtype.kind == "u" else 0
+    if samples.ndim == 2 and min(samples.shape) > MAX_ARRAY_CHANNELS:
+        raise ValueError(
+            f"its shape {samples.shape} may be several clips or over {MAX_ARRAY_CHANNELS} channels. "
+            "Give a list of (samples, rate) for clips, or average the channels."
+        )
+    silence, full_scale = _sample_scale(samples)
     scaled = (samples.astype(np.float32) - silence) / full_scale
     # Libraries disagree on the order of the axes, but there are fewer channels than frames.
-    return scaled if scaled.ndim == 1 else scaled.mean(axis=int(np.argmin(scaled.shape))), round(rate)
+    return scaled if scaled.ndim == 1 else scaled.mean(axis=int(np.argmin(scaled.shape))), rate
+
+
+def _sample_scale(samples: "np.ndarray") -> tuple[int, int]:
+    """The value of silence, and the distance from it to full scale. The values must fit their type."""
+    low, high = float(samples.min()), float(samples.max())
+    peak, bits = max(-low, high), samples.dtype.itemsize * 8
+    silence, full_scale = 0, 2 ** (bits - 1)
+    if samples.dtype.kind == "f":
+        full_scale, fits = 1, not MAX_FLOAT_PEAK < peak < math.inf
+    elif samples.dtype.kind == "u":
+        silence, fits = full_scale, bits < 64 and high >= full_scale / 2
+    elif bits == 64 and peak <= 2**15:  # No recording has 64 bits: these were Python integers.
+        full_scale, fits = 2**15, low < 0 or high == 0
+    elif bits >= 32:
+        # Readers put 16 or 24 bits at the top of 32, which leaves the lowest byte zero.
+        full_scale, fits = 2**31, peak <= 2**31 and (peak > 2**23 or not (samples % 256).any())
+    else:
+        fits = True
+    if not fits:
+        raise ValueError(
+            f"its {samples.dtype} samples range from {low:g} to {high:g}, which leaves their scale unknown. "
+            "Give floats in -1..1; for 16-bit values, divide by 32768."
+        )
+    return silence, full_scale
 
 
 def _resample(samples: "np.ndarray", rate: int, target_rate: int) -> "torch.Tensor":

@@ -6,6 +6,7 @@ import os
 import stat
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
+from numbers import Real
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -108,6 +109,26 @@ def as_array(value: Any) -> "np.ndarray":
     return np.asarray(value)
 
 
+def exif_orientation(image: Image.Image) -> Any:
+    """None where there is none, or where the EXIF block is junk."""
+    try:
+        return image.getexif().get(ExifTags.Base.Orientation)
+    except Exception:  # Pillow's parser raises many types.
+        return None
+
+
+def split_clip(value: Any) -> tuple[Any, Any] | None:
+    """`(samples, rate)`, if this is such a pair. scipy.io.wavfile and Gradio put the rate first."""
+    if isinstance(value, tuple | list) and len(value) == 2 and is_number(value[0]) != is_number(value[1]):
+        return (value[1], value[0]) if is_number(value[0]) else (value[0], value[1])
+    return None
+
+
+def is_number(value: Any) -> bool:
+    """NumPy's and torch's scalars count too."""
+    return isinstance(value, Real) or (getattr(value, "ndim", None) == 0 and not isinstance(value, str))
+
+
 def _hash_content(content: Any) -> str:
     if isinstance(content, Path):
         with content.open("rb") as file:
@@ -129,9 +150,8 @@ def _parts(value: Any) -> Iterator[bytes]:
         yield ascii(value).encode()
     elif isinstance(value, Image.Image):
         yield value.tobytes()
-        orientation = value.getexif().get(ExifTags.Base.Orientation)
         colours = value.getpalette(None), value.info.get("transparency"), value.info.get("icc_profile")
-        yield repr((value.mode, value.size, orientation, colours)).encode()
+        yield repr((value.mode, value.size, exif_orientation(value), colours)).encode()
     elif isinstance(value, Mapping):
         yield from _parts([(key, value[key]) for key in sorted(value, key=str)])
     elif isinstance(value, list | tuple):

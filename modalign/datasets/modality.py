@@ -1,4 +1,4 @@
-"""Whether something is a picture or a sound."""
+"""Whether something is a picture or a sound, and whether it is one input or several."""
 
 import io
 import os
@@ -6,20 +6,21 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from PIL import Image, UnidentifiedImageError
+from PIL import UnidentifiedImageError
 
-from modalign.datasets.media import Media
-
-# Only these decoders see a stranger's file. Pillow's others include EPS, which runs Ghostscript.
-IMAGE_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "JPEG2000", "PPM", "ICO", "QOI")
+from modalign.datasets.images import open_picture
+from modalign.datasets.limits import MAX_ARRAY_CHANNELS
+from modalign.datasets.media import Media, is_number, split_clip
 
 # Kinds that are not decoded count too, so that they get an error that says how to convert them.
 _SUFFIXES = {
-    "image": "jpg jpeg jpe jfif mpo png apng webp gif bmp tif tiff avif jp2 ppm pgm pbm pnm qoi heic heif",
-    "audio": "wav wave flac mp3 ogg oga opus aif aiff aifc au caf w64 rf64 sph m4a aac wma amr",
+    "image": "jpg jpeg jpe jfif mpo png apng webp gif bmp tif tiff avif heic heif hif "
+    "jp2 ppm pgm pbm pnm qoi",
+    "audio": "wav wave flac mp3 ogg oga opus aif aiff aifc au caf w64 rf64 sph m4a m4b mka weba aac wma amr",
 }
 _MODALITY_OF_SUFFIX = {suffix: kind for kind, suffixes in _SUFFIXES.items() for suffix in suffixes.split()}
-MAX_CHANNELS_OF_BARE_ARRAY = 8
+_ITERABLE_SINGLES = str | bytes | bytearray | memoryview | io.IOBase | Mapping
+_MAX_RECORDER_CHANNELS = 64
 
 
 def modality_of(path: str | os.PathLike[str]) -> str | None:
@@ -33,11 +34,39 @@ def detect_modality(media: Media) -> str:
     return media.modality or modality_of(media.name) or ("image" if _is_picture(media.open()) else "audio")
 
 
-def open_picture(content: Path | bytes) -> Image.Image:
-    """Read the header, with the allowed decoders alone."""
-    Image.init()
-    formats = [name for name in IMAGE_FORMATS if name in Image.OPEN]
-    return Image.open(io.BytesIO(content) if isinstance(content, bytes) else content, formats=formats)
+def as_list(raws: Any, modality: str = "") -> list[Any]:
+    """Tell one input from a collection of them: a bare string is one item, not its characters."""
+    if hasattr(raws, "shape") and hasattr(raws, "dtype"):
+        return list(raws) if _is_batch(raws, modality) else [raws]
+    if isinstance(raws, _ITERABLE_SINGLES) or not hasattr(raws, "__iter__"):
+        return [raws]
+    if split_clip(raws) and (isinstance(raws, tuple) or modality == "audio"):
+        return [raws]
+    items = list(raws)
+    # What `tolist()` gives: a sample is no clip, and a row of pixels is no picture.
+    shape = _list_shape(items)
+    is_clip = modality == "audio" and (len(shape) == 1 or (len(shape) == 2 and shape[1] <= 2))
+    is_picture = modality == "image" and (len(shape) == 2 or (len(shape) == 3 and min(shape[::2]) <= 4))
+    return [items] if is_clip or is_picture else items
+
+
+def _is_batch(array: Any, modality: str) -> bool:
+    shape = array.shape
+    if getattr(array.dtype, "kind", "f") in "OUST":  # Strings or other objects.
+        return len(shape) > 0
+    if modality == "audio" and len(shape) == 2:
+        # A tall array is one clip with many channels, not thousands of clips of a few samples.
+        return shape[0] > MAX_ARRAY_CHANNELS and shape[1] > _MAX_RECORDER_CHANNELS
+    return (modality == "audio" and len(shape) > 2) or (modality == "image" and len(shape) == 4)
+
+
+def _list_shape(value: Any) -> tuple[int, ...]:
+    """The shape of nested lists of numbers, judged by their first elements; () for anything else."""
+    shape = []
+    while isinstance(value, list | tuple) and value and not split_clip(value):
+        shape.append(len(value))
+        value = value[0]
+    return tuple(shape) if is_number(value) else ()
 
 
 def _is_picture(content: Any) -> bool:
@@ -54,4 +83,4 @@ def _is_picture(content: Any) -> bool:
     shape = getattr(content, "shape", None)
     if shape is None:
         return True
-    return len(shape) > 2 or (len(shape) == 2 and min(shape) > MAX_CHANNELS_OF_BARE_ARRAY)
+    return len(shape) > 2 or (len(shape) == 2 and min(shape) > MAX_ARRAY_CHANNELS)

@@ -52,6 +52,40 @@ def test_samples_in_memory():
         assert loaded.dtype == torch.float32 and np.allclose(loaded, samples, atol=0.005)
 
 
+def test_integer_samples_and_odd_rates_get_the_right_reading():
+    whole = (tone() * 2**15).astype("int16")
+    for source in (
+        (whole.tolist(), 16_000),
+        (whole.astype("int32") << 16, np.array(16_000)),
+        [whole.astype("int64") << 16, torch.tensor(16_000)],
+        ((whole.astype("int32") + 2**15).astype("uint16"), 16_000.0),
+    ):
+        assert np.allclose(load_audio(source), tone(), atol=1e-4)
+    assert np.allclose(load_audio(3 * tone()), 3 * tone())
+    assert not load_audio(np.zeros(9, "int32")).any()
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [
+        ((8_000 * tone(), 16_000), "floats in -1..1"),
+        (128 + 100 * tone(), "floats in -1..1"),
+        ((tone() * 2**15).astype("int32"), "scale unknown"),
+        ((tone() * 2**23).astype("int64"), "scale unknown"),
+        ((tone() * 100 + 128).astype(int).tolist(), "scale unknown"),
+        ((tone() * 2_000 + 2_048).astype("uint16"), "scale unknown"),
+        ((tone(), 44.1), "no sample rate"),
+        ((tone(), 3), "no sample rate"),
+        (([tone(), tone()], 16_000), "several clips"),
+        ((np.tile(tone(), (12, 1)), 16_000), "several clips"),
+        (("a.wav", 16_000), "give a path"),
+    ],
+)
+def test_ambiguous_samples_are_an_error(source, message):
+    with pytest.raises(ModalignError, match=message):
+        load_audio(source)
+
+
 def test_one_sample_is_a_clip():
     assert load_audio((np.ones(1), 44_100)).shape == (1,)
 

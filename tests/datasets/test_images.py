@@ -1,13 +1,15 @@
 import io
 import struct
 import zlib
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from PIL import ExifTags, Image, ImageOps
+from PIL import ExifTags, Image, ImageOps, PngImagePlugin
 
-from modalign.datasets import load_image, modality_of
+from modalign.datasets import as_media, load_image, modality_of
+from modalign.datasets.modality import as_list, detect_modality
 from modalign.errors import ModalignError
 from tests.datasets.sample_files import encoded, write
 
@@ -24,6 +26,15 @@ def png(width, height, bits, colour_type, row=b"", transparent=None):
         struct.pack(">I", len(data)) + kind + data + struct.pack(">I", zlib.crc32(kind + data))
         for kind, data in chunks
     )
+
+
+def tiff(bits, row, **tags):
+    """Two grey pixels, in kinds of TIFF that Pillow does not write."""
+    fields = {"ImageWidth": 2, "ImageLength": 1, "BitsPerSample": bits, "PhotometricInterpretation": 1}
+    fields |= {"StripOffsets": 8, "StripByteCounts": len(row), **tags}
+    entries = sorted((ExifTags.Base[name], 4, 1, value) for name, value in fields.items())
+    directory = struct.pack("<H", len(entries)) + b"".join(struct.pack("<HHII", *entry) for entry in entries)
+    return b"II*\0" + struct.pack("<I", 16) + row.ljust(8, b"\0") + directory + bytes(4)
 
 
 def filled(mode, value):
@@ -52,6 +63,17 @@ SHOWN_AS = {
     "16-bit PNG": (encoded(filled("I;16", 32_896)), GREY),
     "16-bit big-endian TIFF": (encoded(filled("I;16B", 32_896), "TIFF"), GREY),
     "16-bit PGM": (b"P5 1 1 65535 \x80\x80", GREY),
+    "12-bit TIFF": (tiff(12, b"\x80\x88\x08"), GREY),
+    "12 bits stated in 16": (tiff(16, b"\x08\x08" * 2, MaxSampleValue=4_095), GREY),
+    "10 bits stated in 16": (tiff(16, b"\x02\x02" * 2, SMaxSampleValue=1_023), GREY),
+    "a stated maximum that is untrue": (tiff(16, b"\x80\x80" * 2, MaxSampleValue=255), GREY),
+    "dark 16-bit TIFF": (tiff(16, b"\x08\x08" * 2), (8, 8, 8)),
+    "16-bit TIFF, white is zero": (tiff(16, bytes(4), PhotometricInterpretation=0), WHITE),
+    "signed TIFF": (tiff(16, struct.pack("<2h", -200, -1_000), SampleFormat=2), WHITE),
+    "12 bits in 32": (encoded(filled("I", 2_056), "TIFF"), GREY),
+    "12-bit PGM": (b"P5 1 1 4095 \x08\x08", GREY),
+    "TIFF, EXIF pointer into nothing": (tiff(8, b"\x80\x80", ExifOffset=9_999), GREY),
+    "TIFF, junk interoperability pointer": (tiff(8, b"\x80\x80", ExifInteroperabilityOffset=9), GREY),
     "float TIFF": (encoded(filled("F", 0.502), "TIFF"), GREY),
     "alpha": (encoded(filled("RGBA", (0, 0, 0, 127))), GREY),
     "grey alpha": (encoded(filled("LA", (0, 0))), WHITE),
@@ -136,3 +158,98 @@ def test_modality_by_suffix():
         None,
         None,
     ]
+
+
+@pytest.mark.parametrize(
+    ("name", "size", "red_at"), [("turned.heic", (64, 96), (56, 8)), ("ten-bit.heic", (96, 64), (8, 8))]
+)
+def test_heic(name, size, red_at):
+    """Synthetic: 96×64, red at the top left. The first is stored with a quarter turn to the right."""
+    file = Path(__file__).parent / "heic" / name
+    for source in (file, file.read_bytes()):
+        image = load_image(source, min_side=1)
+        assert image.size == size and image.getpixel(red_at) == pytest.approx((255, 0, 0), abs=12)
+    assert detect_modality(as_media(file.read_bytes())) == "image"
+    with pytest.raises(ModalignError, match="cannot be read as a picture"):
+        load_image(file.read_bytes()[:-20])
+
+
+def flat_jpeg(width, height):
+    """Middle grey at any size. With optimised tables, each block is two zero bits."""
+    small = encoded(Image.new("L", (8, 8), 128), "JPEG", optimize=True)
+    size, scan = small.index(b"\xff\xc0") + 5, small.index(b"\xff\xda") + 10
+    blocks = bytes(min(width * height // 256, 10**6))
+    return small[:size] + struct.pack(">HH", height, width) + small[size + 4 : scan] + blocks + b"\xff\xd9"
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_phones_200_megapixels_are_read_and_far_more_are_refused():
+    image = load_image(flat_jpeg(16_320, 12_240), min_side=224)
+    assert image.size == (2_040, 1_530) and image.getpixel((2_039, 1_529)) == GREY
+    with pytest.raises(ModalignError, match="more than the limit"):
+        load_image(flat_jpeg(60_000, 60_000), min_side=224)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("format", ["JPEG", "PNG", "WEBP", "AVIF"])
+@pytest.mark.parametrize(
+    "junk", [b"no byte order", b"II*\0\xff\xff\xff\x7f", b"MM\0*\0\0\0\x08\xff\xff", b"II+\0"]
+)
+def test_junk_exif_leaves_the_pixels_readable(format, junk):
+    exif = Image.Exif()
+    exif[ExifTags.Base.Software] = "some camera"
+    clean = encoded(Image.fromarray(PIXELS), format, exif=exif)
+    block = exif.tobytes()[6:]
+    data = clean.replace(block, junk.ljust(len(block), b"\xff"))
+    assert data != clean and np.array_equal(load_image(data), load_image(clean))
+
+
+def test_an_open_picture_with_junk_exif_is_read_and_hashed():
+    opened = Image.open(io.BytesIO(encoded(Image.fromarray(PIXELS), exif=b"Exif\0\0no byte order")))
+    assert as_media(opened).digest == as_media(Image.fromarray(PIXELS)).digest
+    assert np.array_equal(load_image(opened), PIXELS)
+
+
+def test_large_or_broken_metadata_costs_neither_pixels_nor_orientation():
+    exif, notes = Image.Exif(), PngImagePlugin.PngInfo()
+    exif[ExifTags.Base.Orientation] = 6
+    notes.add_itxt("XML:com.adobe.xmp", "history " * 200_000, zip=True)
+    for extra in ({"pnginfo": notes}, {"icc_profile": bytes(2**21)}):
+        data = encoded(Image.fromarray(PIXELS), exif=exif, **extra)
+        assert np.array_equal(load_image(data), np.rot90(PIXELS, -1))
+        with pytest.raises(ModalignError, match="cannot be read"):
+            load_image(data[:-2_000])
+    jpeg = encoded(Image.fromarray(PIXELS), "JPEG", exif=exif)
+    for marker, body in ((0xFFED, b"Photoshop 3.0\08BIM\4\4"), (0xFFE2, b"ICC_PROFILE\0"), (0xFFE0, b"JFIF")):
+        data = jpeg[:2] + struct.pack(">HH", marker, len(body) + 2) + body + jpeg[2:]
+        assert np.array_equal(load_image(data), load_image(jpeg))
+
+
+def test_a_16_bit_array_that_may_have_fewer_bits_is_an_error():
+    for order in "<>":
+        assert np.array_equal(load_image((PIXELS.astype(int) * 257).astype(f"{order}u2")), PIXELS)
+    for factor in (1, 16):
+        with pytest.raises(ModalignError, match="8, 10 or 12 bits"):
+            load_image(PIXELS.astype("uint16") * factor)
+
+
+@pytest.mark.parametrize(
+    ("raws", "modality", "count"),
+    [
+        (PIXELS.tolist(), "image", 1),
+        (PIXELS[:, :, 0].tolist(), "image", 1),
+        ([PIXELS.tolist()] * 2, "image", 2),
+        ([PIXELS[:, :, 0]] * 3, "image", 3),
+        ([0.0] * 100, "audio", 1),
+        ([[0.0, 0.0]] * 100, "audio", 1),
+        ([[0.0] * 100] * 3, "audio", 3),
+        ([np.zeros(100), 16_000], "audio", 1),
+        ((np.zeros(100), torch.tensor(16_000)), "audio", 1),
+        ([(16_000, np.zeros(100))] * 2, "audio", 2),
+        ([([0.0] * 100, 16_000)] * 2, "audio", 2),
+        (np.zeros((16_000, 12)), "audio", 1),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_nested_lists_and_pairs_are_told_from_batches(raws, modality, count):
+    assert len(as_list(raws, modality)) == count
