@@ -2,8 +2,9 @@
 
 import json
 import os
+import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,7 @@ RUN_FILE = "run.json"
 CHOOSE_ANOTHER = "Nothing was changed; choose another --out."
 STAGING_FOLDER = ".export" + PARTIAL_SUFFIX
 FILE_MANAGER_FILES = (".DS_Store", "Thumbs.db", "desktop.ini")  # Left by a mere look at a folder.
+REPLACE_RETRY_SECONDS = (0.02, 0.1, 0.5, 1)
 
 Conflict = Callable[[], str | None]
 Migration = Callable[[dict[str, Any]], dict[str, Any]]
@@ -25,7 +27,7 @@ Migration = Callable[[dict[str, Any]], dict[str, Any]]
 def cache_root() -> Path:
     """Where features and generated scenes are kept: `MODALIGN_CACHE`, or the user's cache folder."""
     user_cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    return Path(os.environ.get("MODALIGN_CACHE") or user_cache / "modalign")
+    return Path(os.environ.get("MODALIGN_CACHE") or user_cache / "modalign").expanduser()
 
 
 @contextmanager
@@ -42,17 +44,35 @@ def atomic_path(target: Path) -> Iterator[Path]:
         yield partial
         with partial.open("rb+") as written:
             os.fsync(written.fileno())
-        partial.replace(target)
+        _replace(partial, target)
     finally:
         partial.unlink(missing_ok=True)
 
 
+def _replace(source: Path, target: Path) -> None:
+    """Windows refuses while a reader or a virus scanner has either file open, which is seldom for long."""
+    for seconds in REPLACE_RETRY_SECONDS:
+        with suppress(PermissionError):
+            source.replace(target)
+            return
+        time.sleep(seconds)
+    source.replace(target)
+
+
+def claim_file(file: Path, is_ours: Callable[[Path], bool]) -> Path:
+    """Where to write an output that the user named: behind its links, and over no one else's file."""
+    reason = _blocked_path(file.parent if file.exists() else file)
+    if not reason and file.exists() and not (file.is_file() and (not file.stat().st_size or is_ours(file))):
+        reason = "exists, and modalign did not write it for this purpose"
+    if reason:
+        raise ModalignError(f"{file} {reason}, so it is left alone. Name another file.")
+    return file.resolve()
+
+
 def folder_conflict(folder: Path, marker: str, conflict: Conflict | None = None) -> str | None:
     """Why an output cannot go to `folder`, or None. See `claim_folder` for the arguments."""
-    if link := broken_link(folder):
-        return f"lies behind {link}, a link to something that is not there, such as an unmounted disk"
-    if blocker := next((path for path in (folder, *folder.parents) if path.is_file()), None):
-        return "is a file" if blocker == folder else f"lies in {blocker}, which is a file"
+    if reason := _blocked_path(folder):
+        return reason
     if conflict and (folder / marker).exists():
         return conflict()
     leftovers = {LOCK_FILE, STAGING_FOLDER, marker + PARTIAL_SUFFIX, *FILE_MANAGER_FILES}
@@ -74,7 +94,11 @@ def claim_folder(folder: Path, marker: str, conflict: Conflict | None = None) ->
     refuse_folder(folder, folder_conflict(folder, marker, conflict))
     existed = folder.exists()
     try:
-        with _sole_writer(folder):
+        with ExitStack() as stack:
+            try:
+                stack.enter_context(locked(folder / LOCK_FILE, wait_seconds=0, remove=True))
+            except TimeoutError:
+                raise ModalignError(f"Another modalign command is writing to {folder}.") from None
             # Another command may have finished in between.
             refuse_folder(folder, folder_conflict(folder, marker, conflict))
             yield
@@ -89,30 +113,34 @@ def refuse_folder(folder: Path, reason: str | None) -> None:
         raise ModalignError(f"{folder} {reason}. {CHOOSE_ANOTHER}")
 
 
-def broken_link(path: Path) -> Path | None:
-    """The link on the way to `path` that leads nowhere, if there is one."""
-    return next((part for part in (path, *path.parents) if os.path.lexists(part) and not part.exists()), None)
+def _blocked_path(path: Path) -> str | None:
+    for part in (path, *path.parents):
+        if os.path.lexists(part) and not part.exists():
+            what = "a link that leads nowhere, as to an unmounted disk"
+        elif part.is_file():
+            what = "a file"
+        else:
+            continue
+        return f"is {what}" if part == path else f"lies in {part}, which is {what}"
+    return None
 
 
 @contextmanager
-def _sole_writer(folder: Path) -> Iterator[None]:
-    from filelock import FileLock, Timeout
+def locked(file: Path, wait_seconds: float, remove: bool = False) -> Iterator[None]:
+    """Hold the lock `file`, or raise TimeoutError. A negative wait has no end."""
+    from filelock import FileLock
 
-    file = folder / LOCK_FILE
     if file.is_symlink():  # Locking would empty the file that it points to.
         raise ModalignError(f"{file} is a link. Delete it.")
-    folder.mkdir(parents=True, exist_ok=True)
-    try:
-        lock = FileLock(file).acquire(timeout=0)
-    except Timeout:
-        raise ModalignError(f"Another modalign command is writing to {folder}.") from None
-    with lock:
+    file.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(file).acquire(timeout=wait_seconds):
         try:
             yield
         finally:
             # Deleted while held, so that no one else holds it. Windows refuses; filelock deletes it there.
-            with suppress(OSError):
-                file.unlink()
+            if remove:
+                with suppress(OSError):
+                    file.unlink()
 
 
 def write_text(target: Path, text: str) -> None:

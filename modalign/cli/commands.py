@@ -104,7 +104,7 @@ def export(model: str, out: str) -> None:
 
 def cache(as_json: bool, clear: bool) -> None:
     """List the feature cache, or clear it."""
-    from modalign.features.cache_folders import clear_cache, features_root, list_cache, size_in_words
+    from modalign.features.store import clear_cache, features_root, list_cache, size_in_words
 
     if clear:
         clear_cache()

@@ -44,6 +44,13 @@ class Segment(Media):
         self.recording.open()
         return self
 
+    def open_unchanged(self) -> "Segment":
+        self.recording.open_unchanged()
+        return self
+
+    def check_untouched(self) -> None:
+        self.recording.check_untouched()
+
     @property
     def digest(self) -> str:
         return hashlib.sha256(f"{self.recording.digest} {self.start!r} {self.end!r}".encode()).hexdigest()

@@ -4,11 +4,12 @@ import hashlib
 import io
 import os
 import stat
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from numbers import Real
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from PIL import ExifTags, Image
 
@@ -16,6 +17,31 @@ from modalign.errors import ModalignError
 
 if TYPE_CHECKING:
     import numpy as np
+
+COARSEST_FILE_CLOCK_SECONDS = 2  # FAT's.
+
+
+class FileStatus(NamedTuple):
+    """It changes whenever the file may have: a program can set the mtime back, but not the ctime."""
+
+    size: int
+    modified_ns: int
+    changed_ns: int
+    inode: int
+
+
+def file_status(path: str | Path) -> FileStatus | None:
+    try:
+        status = os.stat(path)  # noqa: PTH116 (making a Path takes longer than the call)
+    except (OSError, ValueError):
+        return None
+    return FileStatus(status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino)
+
+
+def changed_while_read(name: str) -> ModalignError:
+    return ModalignError(
+        f"{name} changed after it was listed. Other finished work is kept; run the same command again."
+    )
 
 
 class Media(ABC):
@@ -36,12 +62,23 @@ class Media(ABC):
         """The SHA-256 of the content, in hex. A file and its bytes have the same one."""
         # Not a cached_property: in Python 3.11 that takes one lock for all instances.
         if self._digest is None:
-            content = self.open()
-            try:
-                self._digest = _hash_content(content)
-            except (OSError, TypeError) as error:
-                raise ModalignError(f"{self.name} cannot be read: {error}") from error
-        return self._digest
+            self.open_unchanged()
+        return str(self._digest)
+
+    def open_unchanged(self) -> Any:
+        """`open`, or an error if the content is no longer what `digest` stands for."""
+        content = self.open()
+        try:
+            digest = _hash_content(content)
+        except (OSError, TypeError) as error:
+            raise ModalignError(f"{self.name} cannot be read: {error}") from error
+        if self._digest not in (None, digest):
+            raise changed_while_read(self.name)
+        self._digest = digest
+        return content
+
+    def check_untouched(self) -> None:  # noqa: B027 (content that is in memory needs no check)
+        """After using what `open_unchanged` gave: an error if it may have changed meanwhile."""
 
     def __repr__(self) -> str:
         return f"Media({self.name!r})"
@@ -51,6 +88,8 @@ class FileMedia(Media):
     def __init__(self, path: Path) -> None:
         super().__init__(str(path))
         self.path = path.absolute()
+        self._hashed_status: FileStatus | None = None
+        self._had_settled = False
 
     def open(self) -> Path:
         try:
@@ -60,6 +99,21 @@ class FileMedia(Media):
         if not stat.S_ISREG(mode):  # Reading a pipe or a device may never end.
             raise ModalignError(f"{self.name} is not a file.")
         return self.path
+
+    def open_unchanged(self) -> Path:
+        status, now = file_status(self.path), time.time_ns()
+        if status != self._hashed_status or not self._had_settled:
+            super().open_unchanged()
+            self._hashed_status = status
+            # A second write within one tick of the file system's clock leaves the status as it was.
+            times = (status.modified_ns, status.changed_ns) if status else (now,)
+            self._had_settled = all(abs(now - at) > COARSEST_FILE_CLOCK_SECONDS * 1e9 for at in times)
+        return self.open()
+
+    def check_untouched(self) -> None:
+        if file_status(self.path) != self._hashed_status:
+            raise changed_while_read(self.name)
+        self.open_unchanged()
 
 
 class MemoryMedia(Media):

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from modalign.datasets.limits import MAX_CLIP_FRAMES, MAX_CLIP_SECONDS, MAX_SAMPLE_RATE
+from modalign.datasets.media import FileStatus, file_status
 
 if TYPE_CHECKING:
     import numpy as np
@@ -63,12 +64,11 @@ def _survey(file: File) -> tuple[bool, float]:
     """Whether it needs FFmpeg, and its duration. The segments of one recording share the answer."""
     if isinstance(file, bytes):
         return _survey_version.__wrapped__(file)
-    status = file.stat()
-    return _survey_version(file, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+    return _survey_version(file, file_status(file))
 
 
 @functools.lru_cache(maxsize=4096)
-def _survey_version(file: File, *version: int) -> tuple[bool, float]:
+def _survey_version(file: File, status: FileStatus | None = None) -> tuple[bool, float]:
     if _needs_ffmpeg(file):
         return True, sum(seconds for seconds, _ in _packets(file))
     with _libsndfile(file) as sound:

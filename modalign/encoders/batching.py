@@ -1,48 +1,26 @@
-"""How inputs reach an encoder: as a list, in batches of like length, in windows, and in threads."""
+"""How inputs reach an encoder: in batches of like length, in windows, and in threads."""
 
-import io
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from itertools import repeat, takewhile
-from numbers import Real
 from typing import Any, TypeVar
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from modalign.datasets.modality import MAX_CHANNELS_OF_BARE_ARRAY
+from modalign.datasets.modality import as_list as as_list
 from modalign.encoders.tokens import Tokens
 
 MAX_PADDING_SHARE = 0.2
-_ITERABLE_SINGLES = str | bytes | bytearray | memoryview | io.IOBase | Mapping
 MAX_MEAN_ELEMENTS = 2**20  # A picture of 590 pixels a side, or two minutes of log-mel frames.
 QUEUED_PER_THREAD = 2
 MAX_WORKERS = 4  # Past this, they would wait for the interpreter lock.
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
-
-
-def as_list(raws: Any, modality: str = "") -> list[Any]:
-    """Tell one input from a collection of them: a bare string is one item, not its characters."""
-    if isinstance(raws, np.ndarray | Tensor):
-        return list(raws) if _is_batch(raws, modality) else [raws]
-    is_clip = isinstance(raws, tuple) and len(raws) == 2 and any(isinstance(part, Real) for part in raws)
-    if is_clip or isinstance(raws, _ITERABLE_SINGLES) or not hasattr(raws, "__iter__"):
-        return [raws]
-    return list(raws)
-
-
-def _is_batch(array: np.ndarray | Tensor, modality: str) -> bool:
-    if isinstance(array, np.ndarray) and array.dtype.kind in "OUS":
-        return array.ndim > 0
-    if modality == "audio":
-        return array.ndim > 2 or (array.ndim == 2 and min(array.shape) > MAX_CHANNELS_OF_BARE_ARRAY)
-    return modality == "image" and array.ndim == 4
 
 
 def length_buckets(sizes: Sequence[int], budget: int) -> list[list[int]]:

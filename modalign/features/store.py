@@ -1,113 +1,139 @@
-"""The files of one encoder's cached features: an append-only table of rows, and its index.
+"""The feature cache on disk: for each encoder, an append-only table of rows and its index.
 
 Rows reach the disk before the index names them, so a kill or a full disk leaves at worst some
-rows that nothing refers to. Writers take a lock; readers need none.
+rows that nothing refers to. Importing this does not import torch.
 """
 
 import math
 import os
-import tempfile
-import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
+from contextlib import nullcontext, suppress
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import numpy as np
-import torch
-from filelock import FileLock
-from torch import Tensor
 
 from modalign.errors import ModalignError
-from modalign.features.table import Features
-from modalign.storage import read_versioned, write_versioned
+from modalign.storage import PARTIAL_SUFFIX, cache_root, locked, read_versioned, write_versioned
 
 RECORD = np.dtype([("key", "V16"), ("start", "<i8"), ("length", "<i8"), ("ends_chunk", "<i8")])
+ROWS_FILE, INDEX_FILE, LAYOUT_FILE, LOCK_FILE = "rows.bin", "index.bin", "features.json", "lock"
+# The rows come first: Windows cannot delete them while a run has them mapped, and then all must stay.
+STORE_FILES = (ROWS_FILE, INDEX_FILE, LAYOUT_FILE, LAYOUT_FILE + PARTIAL_SUFFIX)
+LAYOUT_VERSION = 1
+CLEAR_WAIT_SECONDS = 30
 
 
 class FeatureStore:
+    """One encoder's rows, by the key of each input. Several processes may share it."""
+
     def __init__(self, folder: Path, identity: dict[str, Any]) -> None:
         self.folder = folder
         self.identity = identity
-        folder.mkdir(parents=True, exist_ok=True)
-        self.lock = FileLock(folder / "lock")
-
-    def records(self) -> np.ndarray:
-        """The index, less any chunk that was only partly written."""
-        index = self.folder / "index.bin"
-        content = index.read_bytes() if index.exists() else b""
-        records = np.frombuffer(content, RECORD, count=len(content) // RECORD.itemsize)
-        return records[: np.flatnonzero(records["ends_chunk"]).max(initial=-1) + 1]
 
     def places(self) -> dict[bytes, tuple[int, int]]:
         """Start and length by key. Where two runs wrote one key, the first stands for both."""
-        return {key: (start, length) for key, start, length, _ in reversed(self.records().tolist())}
+        return {key: (start, length) for key, start, length, _ in reversed(self._records().tolist())}
 
-    def append(self, keys: Sequence[bytes], entries: Sequence[Tensor]) -> None:
-        rows = _stored_form(entries, torch.half)
+    def append(self, keys: Sequence[bytes], lengths: Sequence[int], rows: np.ndarray) -> None:
         records = np.zeros(len(keys), RECORD)
-        records["key"] = keys
-        records["length"] = [len(entry) for entry in entries]
+        records["key"], records["length"] = keys, lengths
         records["ends_chunk"][-1] = 1
-        with self.lock:
-            if not (self.folder / "features.json").exists():
+        with locked(self.folder / LOCK_FILE, wait_seconds=-1):
+            if not (self.folder / LAYOUT_FILE).exists():
                 layout = {"dtype": rows.dtype.name, "row_shape": rows.shape[1:], "identity": self.identity}
-                write_versioned(self.folder / "features.json", "cache", layout, version=1)
-            whole = self.records()
+                write_versioned(self.folder / LAYOUT_FILE, "cache", layout, LAYOUT_VERSION)
+            whole = self._records()
             end = int(whole["start"][-1] + whole["length"][-1]) if len(whole) else 0
             records["start"] = end + records["length"].cumsum() - records["length"]
-            _write_at(self.folder / "rows.bin", end * rows[0].nbytes, rows)
-            _write_at(self.folder / "index.bin", whole.nbytes, records)
+            # Windows cannot shorten a file that another run has mapped. Rows past the end do no harm.
+            self._write_at(ROWS_FILE, end * rows[0].nbytes, rows, truncate=False)
+            self._write_at(INDEX_FILE, whole.nbytes, records, truncate=True)
 
-    def read(self, keys: Sequence[bytes]) -> Features:
-        places = self.places()
-        layout = read_versioned(self.folder / "features.json", "cache")
-        starts, lengths = torch.tensor([places[key] for key in keys]).T
-        shape = (int((starts + lengths).max()), *layout["row_shape"])
-        rows = self.folder / "rows.bin"
-        if not rows.exists() or rows.stat().st_size < math.prod(shape) * np.dtype(layout["dtype"]).itemsize:
-            raise ModalignError(f"The feature cache {self.folder} is damaged. Run: modalign cache --clear")
-        return Features(_map(rows, layout["dtype"], shape), starts, lengths)
+    def read(self, keys: Sequence[bytes]) -> tuple[np.ndarray, np.ndarray, np.ndarray] | None:
+        """The memory-mapped rows, and each key's start and length. None if a key is missing."""
+        # The lock keeps the index and the rows from being cleared apart.
+        may_change = os.access(self.folder, os.W_OK)
+        with locked(self.folder / LOCK_FILE, wait_seconds=-1) if may_change else nullcontext():
+            places = self.places()
+            if not all(key in places for key in keys):
+                return None
+            layout = read_versioned(self.folder / LAYOUT_FILE, "cache")
+            starts, lengths = np.array([places[key] for key in keys]).T
+            shape = (int((starts + lengths).max()), *layout["row_shape"])
+            if _size(self.folder / ROWS_FILE) < math.prod(shape) * np.dtype(layout["dtype"]).itemsize:
+                raise self._damaged()
+            return np.memmap(self.folder / ROWS_FILE, layout["dtype"], mode="r", shape=shape), starts, lengths
 
+    def _records(self) -> np.ndarray:
+        """The index, less any chunk that was only partly written."""
+        try:
+            content = (self.folder / INDEX_FILE).read_bytes()
+        except FileNotFoundError:
+            content = b""
+        records = np.frombuffer(content, RECORD, count=len(content) // RECORD.itemsize)
+        return records[: np.flatnonzero(records["ends_chunk"]).max(initial=-1) + 1]
 
-def temporary_features(
-    chunks: Iterable[Sequence[Tensor]], folder: Path, dtype: torch.dtype = torch.half
-) -> Features:
-    """Features for one run, in a nameless file that vanishes with the process, however it ends."""
-    folder.mkdir(parents=True, exist_ok=True)
-    counts: list[int] = []
-    with tempfile.TemporaryFile(dir=folder) as file:
-        for entries in chunks:
-            rows = _stored_form(entries, dtype)
-            file.write(rows.data)
-            counts += [len(entry) for entry in entries]
-        file.flush()
-        table = _map(file, rows.dtype.name, (sum(counts), *rows.shape[1:]))
-    lengths = torch.tensor(counts)
-    return Features(table, lengths.cumsum(0) - lengths, lengths)
+    def _write_at(self, name: str, offset: int, content: np.ndarray, truncate: bool) -> None:
+        path = self.folder / name
+        if _size(path) < offset:
+            raise self._damaged()
+        path.touch()
+        with path.open("r+b") as file:
+            if truncate:
+                file.truncate(offset)
+            file.seek(offset)
+            file.write(content.tobytes())
+            file.flush()
+            os.fsync(file.fileno())
 
-
-def _stored_form(entries: Sequence[Tensor], dtype: torch.dtype) -> np.ndarray:
-    rows = torch.cat(list(entries))
-    if rows.is_floating_point():
-        rows = rows.to(dtype)
-        if not rows.isfinite().all():
-            raise ModalignError(
-                "An encoder gave a value that is NaN, or above the 65,504 that the feature cache holds. "
-                "Scale its inputs down in `prepare`."
-            )
-    return rows.cpu().numpy()
-
-
-def _write_at(path: Path, offset: int, content: np.ndarray) -> None:
-    with path.open("ab") as file:
-        if file.tell() < offset:
-            raise ModalignError(f"The feature cache {path.parent} is damaged. Run: modalign cache --clear")
-        file.truncate(offset)
-        file.write(content.tobytes())
-        file.flush()
-        os.fsync(file.fileno())
+    def _damaged(self) -> ModalignError:
+        return ModalignError(f"The feature cache {self.folder} is damaged. Run: modalign cache --clear")
 
 
-def _map(file: Path | IO[bytes], dtype: str, shape: tuple[int, ...]) -> Tensor:
-    with warnings.catch_warnings(action="ignore", category=UserWarning):  # torch has no read-only tensors.
-        return torch.from_numpy(np.memmap(file, dtype, mode="r", shape=shape))
+def features_root() -> Path:
+    return cache_root() / "features"
+
+
+def size_in_words(size: int) -> str:
+    return f"{size / 1e9:.1f} GB" if size >= 1e9 else f"{size / 1e6:.1f} MB"
+
+
+def list_cache() -> list[dict[str, Any]]:
+    """One entry for each encoder, revision, precision and preprocessing."""
+    entries = []
+    for folder in _store_folders():
+        if size := sum(_size(folder / name) for name in STORE_FILES):
+            try:
+                identity = dict(read_versioned(folder / LAYOUT_FILE, "cache")["identity"])
+            except (ValueError, OSError, KeyError, TypeError):  # It takes room all the same.
+                identity = {"encoder": "(unreadable)"}
+            entries.append({**identity, "folder": str(folder), "bytes": size})
+    return entries
+
+
+def clear_cache() -> None:
+    """Delete the files that the cache made, and nothing else. A run that is filling it starts again."""
+    kept = []
+    for folder in _store_folders():
+        try:
+            with locked(folder / LOCK_FILE, CLEAR_WAIT_SECONDS, remove=True):
+                for name in STORE_FILES:
+                    (folder / name).unlink(missing_ok=True)
+        except (OSError, ModalignError) as error:
+            kept.append(f"\n  {folder}: {error}")
+        with suppress(OSError):  # It is a link, holds someone else's files, or is being filled again.
+            folder.rmdir()
+    if kept:
+        raise ModalignError(f"The cache is cleared but for what is in use or protected:{''.join(kept)}")
+
+
+def _store_folders() -> list[Path]:
+    return sorted(path for path in features_root().glob("[0-9a-f]" * 24) if path.is_dir())
+
+
+def _size(file: Path) -> int:
+    try:
+        return file.stat().st_size
+    except OSError:
+        return 0

@@ -8,10 +8,8 @@ from torch import Tensor
 
 from modalign.datasets import Item
 from modalign.encoders import Encoder, Tokens
-from modalign.features.cache import cached_features
-from modalign.features.cache_folders import features_root
-from modalign.features.store import temporary_features
-from modalign.features.table import Features
+from modalign.features.cache import Features, cached_features, temporary_features
+from modalign.features.store import features_root
 from modalign.fusion import Fusion
 from modalign.fusion.layout import summarise
 from modalign.models.heads import Encoded
