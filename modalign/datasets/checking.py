@@ -1,13 +1,17 @@
-"""Find every bad row before long work starts."""
+"""Find every bad row before long work starts, by decoding each file once."""
 
 import os
+import re
+from collections.abc import Collection
 from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
 
 from modalign.datasets.audio import mono_blocks
 from modalign.datasets.images import load_image
 from modalign.datasets.limits import MAX_CAPTION_CHARACTERS
 from modalign.datasets.media import Media
 from modalign.datasets.messages import examples, printable
+from modalign.datasets.near_copies import PICTURE_SIDE, picture_signature, sound_signature
 from modalign.datasets.readers.rows import Row
 from modalign.errors import ModalignError
 from modalign.progress import progress
@@ -15,22 +19,46 @@ from modalign.progress import progress
 MAX_THREADS = 8
 FILES_PER_TASK = 16
 
+# Quoted values, paths and numbers: what differs between two faults of one cause.
+_PARTICULARS = re.compile(r"(?<!\w)'[^']*'|\S*\w[./\\]\w\S*(?<![.,:])|\b\d[\d,]*\b")
 
-def separate_bad_rows(rows: list[Row]) -> tuple[list[Row], list[str]]:
-    """Return the good rows, and a line for each problem with the others."""
-    faults = media_faults(list(dict.fromkeys(entry for row in rows for entry in row.media.items())))
+Entry = tuple[str, Media]  # With its modality.
+
+
+class Problem(NamedTuple):
+    """`text` says where and what. Its `cause` is the same for all problems of one kind."""
+
+    text: str
+    cause: str
+    rows: int
+
+
+def check_rows(rows: list[Row], sign: bool) -> tuple[list[Row], list[Problem], dict[str, bytes]]:
+    """The good rows, the problems with the others, and if `sign`, the training media's signatures."""
+    entries = list(dict.fromkeys(entry for row in rows for entry in row.media.items()))
+    to_sign = {media for row in rows if sign and row.split in (None, "train") for media in row.media.values()}
+    faults, signatures = _decode_all(entries, to_sign)
     good = []
-    places: dict[tuple[str, str], dict[str, None]] = {}
+    bad: dict[tuple[str, str], list[Row]] = {}
     for row in rows:
         # A broken file is one problem, however many rows name it; a row's own problems stay apart.
         found = [(faults[entry], "") for entry in row.media.items() if entry in faults]
         if own := row.problem or _row_fault(row):
             found.append((own, row.place))
         for problem in found:
-            places.setdefault(problem, {})[row.place] = None
+            bad.setdefault(problem, []).append(row)
         if not found:
             good.append(row)
-    return good, [f"{examples(list(at), 5)}: {printable(fault)}" for (fault, _), at in places.items()]
+    return good, [_problem(fault, its_rows) for (fault, _), its_rows in bad.items()], signatures
+
+
+def _problem(fault: str, rows: list[Row]) -> Problem:
+    cause = fault
+    for media in rows[0].media.values():
+        cause = cause.replace(media.name, "the file")
+    cause = re.sub(r"^\.\.\.", "the file", _PARTICULARS.sub("...", cause))
+    places = examples(list(dict.fromkeys(row.place for row in rows)), 5)
+    return Problem(f"{places}: {printable(fault)}", printable(cause), len(rows))
 
 
 def _row_fault(row: Row) -> str | None:
@@ -48,30 +76,47 @@ def _row_fault(row: Row) -> str | None:
     return None
 
 
-def media_faults(entries: list[tuple[str, Media]]) -> dict[tuple[str, Media], str]:
+def media_faults(entries: list[Entry]) -> dict[Entry, str]:
+    return _decode_all(entries, ())[0]
+
+
+def _decode_all(
+    entries: list[Entry], to_sign: Collection[Media]
+) -> tuple[dict[Entry, str], dict[str, bytes]]:
+    """What is wrong with each broken entry, and the signatures by digest."""
+    faults, signatures = {}, {}
+
+    def decode(task: list[Entry]) -> int:
+        for modality, media in task:
+            try:
+                signature = _decode(modality, media, media in to_sign)
+                digest = media.digest  # Hash while the file is in the page cache.
+            except ModalignError as error:
+                faults[modality, media] = str(error)
+                continue
+            if signature:
+                signatures[digest] = signature
+        return len(task)
+
     tasks = [entries[start : start + FILES_PER_TASK] for start in range(0, len(entries), FILES_PER_TASK)]
-    faults = {}
     pool = ThreadPoolExecutor(min(MAX_THREADS, os.cpu_count() or 1))
     try:
         with progress("Checking files", len(entries)) as advance:
-            results = pool.map(lambda task: [_media_fault(*entry) for entry in task], tasks)
-            for task, found in zip(tasks, results, strict=True):
-                faults.update({entry: fault for entry, fault in zip(task, found, strict=True) if fault})
-                advance(len(task))
+            for count in pool.map(decode, tasks):
+                advance(count)
     finally:
         pool.shutdown(cancel_futures=True)  # Ctrl-C does not wait for the queue.
-    return faults
+    return faults, signatures
 
 
-def _media_fault(modality: str, media: Media) -> str | None:
-    """Decode to the end, since only that finds truncation, and hash while the file is in the page cache."""
-    try:
-        if modality == "image":
-            load_image(media, min_side=1)
-        elif modality == "audio":
-            for _ in mono_blocks(media):
-                pass
-        _ = media.digest
-    except ModalignError as error:
-        return str(error)
+def _decode(modality: str, media: Media, sign: bool) -> bytes | None:
+    """Decode to the end, since only that finds truncation."""
+    if modality == "image":
+        picture = load_image(media, min_side=PICTURE_SIDE if sign else 1)
+        return picture_signature(picture) if sign else None
+    if modality == "audio":
+        if sign:
+            return sound_signature(mono_blocks(media))
+        for _ in mono_blocks(media):
+            pass
     return None

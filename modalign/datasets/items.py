@@ -6,23 +6,13 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from modalign.datasets.media import Media
-from modalign.errors import ModalignError
+from modalign.datasets.split_names import SPLITS, canonical_split
 
 ContentKey = tuple[tuple[str, str], ...]
 
-SPLITS = ("train", "val", "test")
-SPLIT_OF_NAME = {
-    **dict.fromkeys(("train", "training", "restval"), "train"),
-    **dict.fromkeys(("val", "valid", "validation", "dev"), "val"),
-    **dict.fromkeys(("test", "testing"), "test"),
-}
 
-
-def canonical_split(name: str) -> str:
-    try:
-        return SPLIT_OF_NAME[name.strip().lower()]
-    except KeyError:
-        raise ModalignError(f"the split {name!r} is none of train, val (dev, validation) and test.") from None
+def content_key(media: dict[str, Media]) -> ContentKey:
+    return tuple(sorted((modality, one.digest) for modality, one in media.items()))
 
 
 @dataclass(frozen=True)
@@ -40,7 +30,7 @@ class Item:
     @property
     def content_key(self) -> ContentKey:
         """Equal for items whose media have the same content."""
-        return tuple(sorted((modality, media.digest) for modality, media in self.media.items()))
+        return content_key(self.media)
 
 
 @dataclass(frozen=True, repr=False)

@@ -8,5 +8,6 @@ MAX_SAMPLE_RATE = 768_000
 MAX_ARRAY_CHANNELS = 8  # With more, an array of samples may be a batch of clips.
 MAX_CAPTION_CHARACTERS = 100_000
 MAX_JSON_DEPTH = 100
+MAX_UNZIPPED_BYTES = 2**32  # One gzipped caption file.
 MAX_MEMBER_BYTES = 2**30  # One picture or sound in a shard.
 MAX_TEXT_MEMBER_BYTES = 2**24  # One caption or JSON record in a shard, or beside its picture.

@@ -14,8 +14,9 @@ class ReadOptions:
         caption_column: The column that holds the captions.
         image_column: The column that holds the pictures.
         audio_column: The column that holds the sounds.
-        split_column: The column that says train, val or test.
+        split_column: The column that says train, val or test. "none" carves new splits, whatever is named.
         media_columns: The column for each modality of your own, such as {"sensor": "recording"}.
+        group_column: A column such as speaker or patient. Rows with one value stay in one carved split.
     """
 
     media_root: str | None = None
@@ -26,3 +27,8 @@ class ReadOptions:
     audio_column: str | None = None
     split_column: str | None = None
     media_columns: dict[str, str] = field(default_factory=dict)
+    group_column: str | None = field(default=None, kw_only=True)
+
+    @property
+    def ignores_splits(self) -> bool:
+        return self.split_column == "none"

@@ -5,8 +5,9 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from modalign.datasets.items import SPLITS, Item, Pairs
+from modalign.datasets.items import Item, Pairs
 from modalign.datasets.messages import counted, examples
+from modalign.datasets.split_names import SPLITS
 from modalign.errors import ModalignError
 
 CARVED_SHARE = 0.1
@@ -66,6 +67,12 @@ def remove_leaks(items: list[Item], notes: list[str]) -> list[Item]:
 
 def complete_splits(items: list[Item], notes: list[str]) -> tuple[list[Item], tuple[str, ...]]:
     """Give the items all three splits, and say which of them were carved."""
+    trained = {group for item in items if item.split == "train" for group in item.groups}
+    if shared := sum(item.split != "train" and not trained.isdisjoint(item.groups) for item in items):
+        notes.append(
+            f"The data's own splits are kept, though train shares a group or a recording with "
+            f"{counted(shared, 'held-out item')}."
+        )
     if {item.split for item in items} == {"train", "val"}:
         items = [replace(item, split="test") if item.split == "val" else item for item in items]
         notes.append("The data has only train and val, so its val items are the test split.")

@@ -62,6 +62,22 @@ def captions_of(pairs):
     return {number_of(item): list(item.captions) for item in pairs.items}
 
 
+def splits_of(pairs):
+    return {number_of(item): item.split for item in pairs.items}
+
+
+def pictures_in(root, folders, sidecars=False):
+    """Picture `n` lies in `folders[n]`. Returns what to load."""
+    for number, folder in enumerate(folders):
+        write(root / folder / f"{number}.png", picture(number))
+        if sidecars:
+            write(root / folder / f"{number}.txt", f"photo {number}")
+    if not sidecars:
+        rows = (f"{folder}/{number}.png,photo {number}\n" for number, folder in enumerate(folders))
+        write(root / "metadata.csv", "file_name,caption\n" + "".join(rows))
+    return root
+
+
 # Each writer takes a folder and a list of (captions, split), and returns the caption file if there is one.
 
 

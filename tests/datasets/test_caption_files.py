@@ -59,6 +59,20 @@ def test_stray_quotes_never_swallow_rows(read):
     assert read(content.replace(",", "\t")) == {0: ['"open'], 1: ["plain"], 2: ['12"']}
 
 
+@pytest.mark.parametrize(
+    "content",
+    [
+        'image,caption\nmy 0.png,"open\nmy 1.png,12"',
+        'caption,image\n"open,0.png\n12",1.png',
+        'id,caption\n0,"open\n1,12"',
+    ],
+)
+def test_stray_quotes_are_found_whatever_names_the_media(read, tmp_path, content):
+    write(tmp_path / "my 1.png", picture(1))
+    with pytest.raises(ModalignError, match="line 2 cannot be split"):
+        read(content)
+
+
 def test_unusual_columns_are_listed_with_the_flag_that_picks_one(read):
     content = "shot,words,fold\n0.png,a,test\n"
     with pytest.raises(ModalignError, match="'shot', 'words', 'fold'.*--caption-column.*--image-column"):
@@ -92,7 +106,7 @@ def test_absolute_paths_media_root_and_decomposed_accents(read, tmp_path):
     [
         ("p.csv", "", "is empty"),
         ("p.csv", "image,caption\n", "holds no captioned"),
-        ("p.csv", "0.png,a dog\n", "has no header"),
+        ("p.csv", "absent.png,a dog\n", "has no header"),
         ("p.csv", "image,caption,caption\n0.png,a,b\n", "two columns named"),
         ("p.csv", "image,caption\n0.png,a dog, wet\n", "line 2: it has more cells"),
         ("p.csv", "image,caption,split\n0.png,a,holdout\n", "line 2: the split 'holdout'"),

@@ -81,6 +81,8 @@ def test_a_folder_with_a_file_for_each_split(tmp_path):
         2: "test",
     }
     write(tmp_path / "other.csv", "image,caption\n0.png,x\n")
+    assert "other.csv" in load_pairs(tmp_path).notes[0]
+    (tmp_path / "train.csv").unlink()
     with pytest.raises(ModalignError, match="several caption files.*other.csv"):
         load_pairs(tmp_path)
 

@@ -6,11 +6,17 @@ import pytest
 
 from modalign.datasets import describe, inspect_data, load_pairs
 from modalign.errors import ModalignError
-from tests.datasets.sample_files import captions_of, number_of, picture, sound, tone, write, write_pictures
-
-
-def splits_of(pairs):
-    return {number_of(item): item.split for item in pairs.items}
+from tests.datasets.sample_files import (
+    captions_of,
+    number_of,
+    picture,
+    pictures_in,
+    sound,
+    splits_of,
+    tone,
+    write,
+    write_pictures,
+)
 
 
 @pytest.fixture
@@ -45,6 +51,28 @@ def test_inspection_reports_instead_of_raising_and_prints_no_control_characters(
     report = json.loads(json.dumps(inspect_data(faulty)))
     assert (report["items"], report["captions"], report["bad_rows"], len(report["problems"])) == (1, 1, 5, 4)
     assert describe(report).replace("\n", "").isprintable()
+
+
+def test_inspection_groups_faults_by_cause(tmp_path):
+    write_pictures(tmp_path, 9)
+    rows = [f"my photo {n}.png,x" for n in range(20)] + [f"{n}.png," for n in range(7)] + ["8.png,x"]
+    report = inspect_data(write(tmp_path / "p.csv", "\n".join(["image,caption", *rows])))
+    assert [(entry["cause"], entry["rows"], len(entry["examples"])) for entry in report["causes"]] == [
+        ("the file does not exist.", 20, 3),
+        ("the caption of the file is empty.", 7, 3),
+    ]
+    assert len(report["problems"]) == 27 and describe(report).count(" line ") == 6
+
+
+def test_rows_of_one_group_are_carved_together(tmp_path):
+    rows = [{"image": picture(n), "Text": f"speaker {n % 10}", "Speaker ID": n % 10} for n in range(50)]
+    pairs = load_pairs(rows, group_column="speaker_id")
+    assert len({(item.captions, item.split) for item in pairs.items}) == 10 and len(pairs.split("test")) == 5
+    assert pairs.caption_column == "Text"
+    with pytest.raises(ModalignError, match="no column 'patient'.*--group-column"):
+        load_pairs(rows, group_column="patient")
+    with pytest.raises(ModalignError, match="--group-column needs a table"):
+        load_pairs(pictures_in(tmp_path, ["a"], sidecars=True), group_column="patient")
 
 
 def test_inspection_does_not_import_torch(faulty):
@@ -122,18 +150,6 @@ def test_copies_merge_and_the_fingerprint_ignores_names(tmp_path):
 def test_wrong_arguments(source, options, message):
     with pytest.raises(ModalignError, match=message):
         load_pairs(source, **options)
-
-
-def pictures_in(root, folders, sidecars=False):
-    """Picture `n` lies in `folders[n]`. Returns what to load."""
-    for number, folder in enumerate(folders):
-        write(root / folder / f"{number}.png", picture(number))
-        if sidecars:
-            write(root / folder / f"{number}.txt", f"photo {number}")
-    if not sidecars:
-        rows = (f"{folder}/{number}.png,photo {number}\n" for number, folder in enumerate(folders))
-        write(root / "metadata.csv", "file_name,caption\n" + "".join(rows))
-    return root
 
 
 @pytest.mark.parametrize("sidecars", [False, True])

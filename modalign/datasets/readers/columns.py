@@ -1,13 +1,13 @@
-"""Which columns of a table hold the media, the captions and the split."""
+"""What each column of a table holds, going by its name."""
 
 import functools
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from modalign.datasets.messages import examples
 from modalign.datasets.options import ReadOptions
-from modalign.datasets.readers.rows import NotACaptionFile
+from modalign.errors import ModalignError
 
 # Each list is in order of preference.
 CAPTION_NAMES = (
@@ -22,28 +22,72 @@ MEDIA_NAMES = {
         "audio": ("audio", "sound", "wav", "flac", "mp3"),
     }.items()
 }
-SPLIT_NAMES = ("split",)
+TIME_NAMES = {
+    role: re.compile(
+        rf"(?:(?:segment|seg|clip|audio|time)_)?(?:{words})(?:_?time)?"
+        r"(?:_?[(\[]?(?:s|secs?|seconds|(?P<unit>ms|msec|milliseconds|samples?|frames?))[)\]]?)?"
+    )
+    for role, words in {
+        "start": "start|begin|onset|offset",
+        "end": "end|stop|offset",
+        "duration": "duration|dur",
+    }.items()
+}
+MEDIA_FLAGS = "--image-column or --audio-column"
+PLAIN_TYPES = re.compile(r"(large_)?string|u?int|bool|dictionary")  # As Arrow names them.
 _NUMBERED_CAPTION = re.compile(r"caption_?\d+")
 MAX_COLUMNS_SHOWN = 30
 
 
-@dataclass(frozen=True)
+class NotACaptionFile(ModalignError):
+    """A file holds something else. In a folder, that is a reason to look at the next one."""
+
+
+@dataclass
 class Columns:
-    """Normalised column names. `file` holds media of either kind, told apart by suffix."""
+    """Normalised column names, and in `written` each one's own spelling.
 
-    captions: tuple[str, ...]
-    media: dict[str, str]
-    file: str | None
-    split: str | None
-    notes: tuple[str, ...]
+    Attributes:
+        media: By modality. Under None is a column with files of either kind.
+        others: By role: "split", "group", and the "start", "end" and "duration" of a segment.
+        may_infer_media: Whether the media's column may be told by its values.
+    """
 
-    @property
-    def media_names(self) -> list[str]:
-        return [*self.media.values(), *filter(None, [self.file])]
+    source: str
+    written: dict[str, str]
+    captions: list[str] = field(default_factory=list)
+    media: dict[str | None, str] = field(default_factory=dict)
+    others: dict[str, str] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+    may_infer_media: bool = True
 
     @property
     def names(self) -> list[str]:
-        return [*self.captions, *self.media_names, *filter(None, [self.split])]
+        return [*self.captions, *self.media.values(), *self.others.values()]
+
+    @property
+    def unused(self) -> list[str]:
+        used = self.names
+        return [name for name in self.written if name not in used]
+
+    def refusal(self, missing: str, flag: str) -> NotACaptionFile:
+        found = examples([repr(name[:60]) for name in self.written.values()], MAX_COLUMNS_SHOWN) or "none"
+        return NotACaptionFile(
+            f"{self.source} has no {missing}. Its columns are: {found}. Pick one with {flag}."
+        )
+
+    def chosen(self, name: str, flag: str) -> str:
+        if normalise(name) not in self.written:
+            raise self.refusal(f"column {name!r}", flag)
+        return normalise(name)
+
+    def usual(self, names: Iterable[str], flag: str) -> str | None:
+        unused = self.unused
+        present = [name for name in names if name in unused]
+        if len(present) > 1:
+            first, *others = (repr(self.written[name]) for name in present)
+            self.notes.append(f"The column {first} is used, not {' or '.join(others)}. {flag} picks another.")
+        return present[0] if present else None
 
 
 @functools.lru_cache(maxsize=1024)
@@ -60,50 +104,41 @@ def chosen_media_columns(options: ReadOptions) -> dict[str, str]:
 
 
 def find_columns(header: Iterable[object], source: str, options: ReadOptions) -> Columns:
-    written = {normalise(name): str(name).strip() for name in header}
+    """A table needs a caption column. One with media may still be found by its values."""
+    columns = Columns(source, {normalise(name): str(name).strip() for name in header})
+    for modality, name in chosen_media_columns(options).items():
+        flag = f"--{modality}-column" if modality in MEDIA_NAMES else "--media-columns"
+        columns.media[modality] = columns.chosen(name, flag)
+    columns.may_infer_media = not columns.media
+    if options.caption_column:
+        columns.captions = [columns.chosen(options.caption_column, "--caption-column")]
+    if options.split_column and not options.ignores_splits:
+        columns.others["split"] = columns.chosen(options.split_column, "--split-column")
+    elif "split" in columns.unused:
+        columns.others["split"] = "split"
 
-    def refuse(what: str, flag: str) -> NotACaptionFile:
-        found = examples([repr(name[:60]) for name in written.values()], MAX_COLUMNS_SHOWN) or "none"
-        return NotACaptionFile(f"{source} has no {what}. Its columns are: {found}. Pick one with {flag}.")
-
-    def chosen(name: str, flag: str) -> str:
-        if normalise(name) not in written:
-            raise refuse(f"column {name!r}", flag)
-        return normalise(name)
-
-    media = {
-        modality: chosen(name, f"--{modality}-column" if modality in MEDIA_NAMES else "--media-columns")
-        for modality, name in chosen_media_columns(options).items()
-    }
-    caption = options.caption_column and chosen(options.caption_column, "--caption-column")
-    split = options.split_column and chosen(options.split_column, "--split-column")
-    free = written.keys() - {caption, split, *media.values()}
-    notes = []
-
-    def usual(names: Iterable[str], flag: str) -> str | None:
-        present = [name for name in names if name in free]
-        if len(present) > 1:
-            first, *others = (repr(written[name]) for name in present)
-            notes.append(f"The column {first} is used, not {' or '.join(others)}. {flag} picks another.")
-        return present[0] if present else None
-
-    numbered = [name for name in written if name in free and _NUMBERED_CAPTION.fullmatch(name)]
-    if caption:
-        captions = [caption]
-    elif numbered:
-        captions = ["caption", *numbered] if "caption" in free else numbered
-    else:
-        captions = list(filter(None, [usual(CAPTION_NAMES, "--caption-column")]))
+    if not columns.captions:
+        if numbered := list(filter(_NUMBERED_CAPTION.fullmatch, columns.unused)):
+            columns.captions = ["caption", *numbered] if "caption" in columns.unused else numbered
+        elif caption := columns.usual(CAPTION_NAMES, "--caption-column"):
+            columns.captions = [caption]
     for modality, names in MEDIA_NAMES.items():
-        if modality not in media and (name := usual(names, f"--{modality}-column")):
-            media[modality] = name
-    file = usual(FILE_NAMES, "--image-column or --audio-column")
+        if modality not in columns.media and (usual := columns.usual(names, f"--{modality}-column")):
+            columns.media[modality] = usual
+    if file := columns.usual(FILE_NAMES, MEDIA_FLAGS):
+        columns.media[None] = file
+    if not columns.captions and not columns.media:
+        raise columns.refusal(
+            "caption column and no picture or sound column", f"--caption-column, and one with {MEDIA_FLAGS}"
+        )
+    if not columns.captions:
+        raise columns.refusal("caption column", "--caption-column")
 
-    missing = {}
-    if not captions:
-        missing["caption column"] = "--caption-column"
-    if not media and not file:
-        missing["picture or sound column"] = "--image-column or --audio-column"
-    if missing:
-        raise refuse(" and no ".join(missing), ", and one with ".join(missing.values()))
-    return Columns(tuple(captions), media, file, split or usual(SPLIT_NAMES, "--split-column"), tuple(notes))
+    for role, pattern in TIME_NAMES.items():
+        # An offset is a start, unless there is an onset.
+        times = sorted(filter(pattern.fullmatch, columns.unused), key=lambda name: "offset" in name)
+        if times and (role != "end" or "offset" not in times[0] or "onset" in columns.others["start"]):
+            columns.others[role] = times[0]
+    if options.group_column:
+        columns.others["group"] = columns.chosen(options.group_column, "--group-column")
+    return columns

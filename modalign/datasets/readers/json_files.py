@@ -8,9 +8,9 @@ from typing import Any
 from modalign.datasets.messages import counted, examples
 from modalign.datasets.modality import modality_of
 from modalign.datasets.options import ReadOptions
+from modalign.datasets.readers.columns import NotACaptionFile
 from modalign.datasets.readers.locating import Locator
-from modalign.datasets.readers.records import Record, read_records
-from modalign.datasets.readers.rows import NotACaptionFile, Reading
+from modalign.datasets.readers.rows import Reading, Record, read_records
 from modalign.datasets.readers.text import numbered_lines, parse_json
 from modalign.errors import ModalignError
 
@@ -19,11 +19,12 @@ _COCO_FOLDER = re.compile(r"(?:train|val|test)\d{4}")
 
 def read_json(path: Path, text: str, options: ReadOptions) -> Reading:
     """The content decides between JSON and JSON Lines, since each is often saved under the other's suffix."""
+    is_json = path.name.lower().endswith((".json", ".json.gz"))
     try:
         document = parse_json(text)
     except ValueError as error:
         several_values = isinstance(error, json.JSONDecodeError) and error.msg == "Extra data"
-        if several_values or path.suffix.lower() != ".json":
+        if several_values or not is_json:
             return _read_lines(path, text, options)
         raise ModalignError(f"{path} is not valid JSON: {error}.") from None
 
@@ -43,8 +44,8 @@ def read_json(path: Path, text: str, options: ReadOptions) -> Reading:
     else:
         entries = enumerate(_entries(path, document), 1)
         records = [_record(f"{path.name} entry {number}", entry) for number, entry in entries]
-    layout = "JSON" if path.suffix.lower() == ".json" else "JSON Lines"
-    return read_records(layout, str(path), records, Locator(path.parent, options), options)
+    layout = "JSON" if is_json else "JSON Lines"
+    return read_records(layout, str(path), records, Locator(path, options), options)
 
 
 def _objects(document: Any, key: str) -> list[dict[str, Any]]:
@@ -82,7 +83,7 @@ def _read_lines(path: Path, text: str, options: ReadOptions) -> Reading:
                 f"{error.msg} at column {error.colno}" if isinstance(error, json.JSONDecodeError) else error
             )
             records.append((place, f"it is not valid JSON: {reason}."))
-    return read_records("JSON Lines", str(path), records, Locator(path.parent, options), options)
+    return read_records("JSON Lines", str(path), records, Locator(path, options), options)
 
 
 def _read_coco(
@@ -101,7 +102,7 @@ def _read_coco(
     bases = [path.parent, path.absolute().parent.parent]
     folders = [name for year in _COCO_FOLDER.findall(path.name) for name in (year, f"images/{year}")]
     also = [*(base / name for base in bases for name in folders), bases[1]]
-    reading = read_records("COCO captions", str(path), records, Locator(path.parent, options, also), options)
+    reading = read_records("COCO captions", str(path), records, Locator(path, options, also), options)
     if uncaptioned := by_id.keys() - {str(annotation.get("image_id")) for annotation in annotations}:
         reading.notes.append(f"Left out {counted(len(uncaptioned), 'image')} with no caption in {path.name}.")
     return reading
@@ -114,5 +115,5 @@ def _read_karpathy(path: Path, images: list[dict[str, Any]], options: ReadOption
         folder, name = image.pop("filepath", None), image.pop("filename", None)
         file = f"{folder}/{name}" if folder and name else name or folder
         records.append((f"{path.name} image {number}", {"image": file, **image}))
-    locate = Locator(path.parent, options, [path.absolute().parent.parent])
+    locate = Locator(path, options, [path.absolute().parent.parent])
     return read_records("Karpathy splits", str(path), records, locate, options)

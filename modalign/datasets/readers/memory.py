@@ -1,17 +1,28 @@
 """Lists of tuples or dicts, data frames, and Hugging Face data sets (without importing `datasets`)."""
 
 import dataclasses
-from collections.abc import Iterable, Iterator, Mapping
-from pathlib import Path
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from numbers import Real
 from typing import Any
 
-from modalign.datasets.items import SPLIT_OF_NAME, Item
+from PIL import Image
+
+from modalign.datasets.items import Item
 from modalign.datasets.media import Media, as_media, is_stored_file
+from modalign.datasets.modality import detect_modality, modality_of
 from modalign.datasets.options import ReadOptions
-from modalign.datasets.readers.columns import Columns, find_columns, normalise
+from modalign.datasets.readers.columns import PLAIN_TYPES, Columns, find_columns, normalise
 from modalign.datasets.readers.locating import Locator
-from modalign.datasets.readers.records import Record, label_names, read_records, read_table
-from modalign.datasets.readers.rows import Reading, join_readings
+from modalign.datasets.readers.rows import (
+    Reading,
+    Record,
+    join_readings,
+    label_names,
+    read_records,
+    read_table,
+)
+from modalign.datasets.split_names import PLAIN_NAMES, labels_of_names
 from modalign.errors import ModalignError
 
 LAYOUT = "Python objects"
@@ -32,7 +43,7 @@ class DatasetMedia(Media):
 def read_objects(source: Any, options: ReadOptions) -> Reading:
     if isinstance(source, Mapping):
         return _read_splits(source, options)
-    locate = Locator(Path(), options)
+    locate = Locator(None, options)
     if hasattr(source, "cast_column") and source.features:
         columns = find_columns(source.features, "The data set", options)
         return read_table("Hugging Face data set", _dataset_records(source, columns), columns, locate)
@@ -43,23 +54,28 @@ def read_objects(source: Any, options: ReadOptions) -> Reading:
             f"Pairs cannot be read from {type(source).__name__}. Give a path, a list of (media, caption) "
             "tuples or of dicts, or a Hugging Face data set."
         )
-    records = [_record(f"entry {index}", entry) for index, entry in enumerate(source)]
-    return read_records(LAYOUT, "The list", records, locate, options)
+    entries = {f"entry {index}": entry for index, entry in enumerate(source)}
+    records = [_record(place, entry) for place, entry in entries.items()]
+    reading = read_records(LAYOUT, "The list", records, locate, options)
+    for row in reading.rows:
+        if isinstance(item := entries[row.place], Item):
+            row.groups = item.groups
+    return reading
 
 
 def _read_splits(parts: Mapping[Any, Any], options: ReadOptions) -> Reading:
-    splits = {name: SPLIT_OF_NAME.get(str(name).lower()) for name in parts}
-    if not any(splits.values()):
+    labels = labels_of_names(map(str, parts))
+    if not labels:
         raise ModalignError(f"A dict of data sets needs the keys train, val or test, not {list(parts)[:5]}.")
-    readings = [
-        (str(name), read_objects(parts[name], options), splits[name]) for name in parts if splits[name]
-    ]
-    for name, part, _ in readings:
-        for row in part.rows:
-            row.place = f"{name} {row.place}"
-    reading = join_readings([(part, split) for _, part, split in readings])
+    readings = []
+    for name, part in parts.items():
+        if label := labels.get(str(name)):
+            readings.append(read_objects(part, options).name_split(label, PLAIN_NAMES.get(str(name).lower())))
+            for row in readings[-1].rows:
+                row.place = f"{name} {row.place}"
+    reading = join_readings(readings)
     reading.notes += [
-        f"Left out {name!r}: it is not train, val or test." for name in parts if not splits[name]
+        f"Left out {name!r}: it is not train, val or test." for name in parts if str(name) not in labels
     ]
     return reading
 
@@ -69,16 +85,57 @@ def _record(place: str, entry: Any) -> Record:
         return place, entry
     if isinstance(entry, Item):
         return place, {**entry.media, "caption": entry.captions, "split": entry.split}
-    if isinstance(entry, tuple | list) and len(entry) in (2, 3):
-        media, *rest = entry
-        by_modality = isinstance(media, Mapping) and not is_stored_file(media) and "array" not in media
-        return place, {**(media if by_modality else {"file": media}), **dict(zip(("caption", "split"), rest))}  # noqa: B905
-    return place, "it is neither a dict nor a tuple of (media, captions) or (media, captions, split)."
+    if not isinstance(entry, tuple | list) or len(entry) not in (2, 3):
+        return place, "it is neither a dict nor a tuple of (media, captions) or (media, captions, split)."
+    media, captions, *split = entry
+    if fault := _tuple_fault(media, captions):
+        return place, fault
+    by_modality = isinstance(media, Mapping) and not is_stored_file(media) and "array" not in media
+    cells = {**(media if by_modality else {"file": media}), "caption": captions}
+    return place, {**cells, "split": split[0]} if split else cells
+
+
+def _tuple_fault(media: Any, captions: Any) -> str | None:
+    """Other pairs of things look like `(media, captions)`, and their second would be read as text."""
+    use_a_dict = 'Give a dict that names each part: {"image": ..., "audio": ..., "caption": ...}.'
+    if isinstance(media, Real) or (isinstance(captions, Real) and _is_samples(media)):
+        return (
+            "it may be a sound and its rate. Give ((samples, rate), caption), with the caption as a string."
+        )
+    texts = captions.tolist() if hasattr(captions, "tolist") else captions
+    if (
+        isinstance(texts, list | tuple)
+        and texts
+        and not any(isinstance(text, str | Mapping | None) for text in texts)
+    ):
+        return f"its second part is no text, where the captions belong. {use_a_dict}"
+    if _are_files(captions if isinstance(captions, list | tuple) else [captions]):
+        return f"its second part is a picture or sound, where the captions belong. {use_a_dict}"
+    if isinstance(media, list | tuple) and len(media) > 1 and _are_files(media[:1]):
+        return f"it has several pictures or sounds. {use_a_dict}"
+    return None
+
+
+def _is_samples(media: Any) -> bool:
+    if isinstance(media, list):
+        return bool(media) and isinstance(media[0], Real)
+    return hasattr(media, "shape") and detect_modality(as_media(media)) == "audio"
+
+
+def _are_files(values: Sequence[Any]) -> bool:
+    """Whether these are media or their paths. A sentence may end in a file's name."""
+    return bool(values) and all(
+        isinstance(value, os.PathLike | bytes | Image.Image | Media)
+        or (isinstance(value, str) and modality_of(value) and (" " not in value or os.path.isfile(value)))  # noqa: PTH113
+        for value in values
+    )
 
 
 def _dataset_records(dataset: Any, columns: Columns) -> Iterator[Record]:
     features = {
-        name: feature for name, feature in dataset.features.items() if normalise(name) in columns.names
+        name: feature
+        for name, feature in dataset.features.items()
+        if normalise(name) in columns.names or PLAIN_TYPES.match(str(getattr(feature, "pa_type", "")))
     }
     classes = {name: feature.names for name, feature in features.items() if hasattr(feature, "names")}
     dataset = dataset.select_columns(list(features)).with_format(None)

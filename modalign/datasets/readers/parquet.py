@@ -9,10 +9,9 @@ from typing import Any
 
 from modalign.datasets.media import Media, as_media, is_stored_file
 from modalign.datasets.options import ReadOptions
-from modalign.datasets.readers.columns import Columns, find_columns, normalise
+from modalign.datasets.readers.columns import PLAIN_TYPES, Columns, find_columns, normalise
 from modalign.datasets.readers.locating import Locator
-from modalign.datasets.readers.records import Record, label_names, read_table
-from modalign.datasets.readers.rows import Reading
+from modalign.datasets.readers.rows import Reading, Record, label_names, read_table
 from modalign.errors import ModalignError, import_extra
 
 BATCH_ROWS = 64
@@ -43,16 +42,19 @@ def read_parquet(path: Path, options: ReadOptions) -> Reading:
     try:
         with parquet.ParquetFile(path) as file:
             columns = find_columns(file.schema_arrow.names, str(path), options)
-            return read_table(
-                "Parquet", _records(file, path, columns), columns, Locator(path.parent, options)
-            )
+            return read_table("Parquet", _records(file, path, columns), columns, Locator(path, options))
     except (arrow.ArrowException, OSError, UnicodeDecodeError) as error:
         raise ModalignError(f"{path} cannot be read as Parquet: {error}") from error
 
 
 def _records(file: Any, path: Path, columns: Columns) -> Iterator[Record]:
-    wanted = [name for name in file.schema_arrow.names if normalise(name) in columns.names]
-    media_columns = [name for name in wanted if normalise(name) in columns.media_names]
+    # Any column of plain values may turn out to hold ids or splits.
+    wanted = [
+        field.name
+        for field in file.schema_arrow
+        if normalise(field.name) in columns.names or PLAIN_TYPES.match(str(field.type))
+    ]
+    media_columns = [name for name in wanted if normalise(name) in columns.media.values()]
     classes = _class_names(file.schema_arrow.metadata or {})
     absolute, modified = path.absolute(), path.stat().st_mtime_ns
     number = 0

@@ -1,11 +1,16 @@
 """Bytes to text, and text to JSON, with errors that name the place."""
 
+import gzip
+import io
 import json
+import zlib
 from pathlib import Path
 from typing import Any
 
-from modalign.datasets.limits import MAX_JSON_DEPTH
+from modalign.datasets.limits import MAX_JSON_DEPTH, MAX_UNZIPPED_BYTES
 from modalign.errors import ModalignError
+
+GZIP_ERRORS = (gzip.BadGzipFile, EOFError, zlib.error)
 
 
 class WrittenNumber(float):
@@ -36,7 +41,22 @@ def decode_text(data: bytes, name: str, encoding: str) -> str:
 
 
 def read_text(path: Path, encoding: str) -> str:
-    return decode_text(path.read_bytes(), str(path), encoding)
+    data = _unzip(path) if path.suffix.lower() == ".gz" else path.read_bytes()
+    return decode_text(data, str(path), encoding)
+
+
+def _unzip(path: Path) -> bytes:
+    data = io.BytesIO()
+    try:
+        with gzip.open(path) as file:
+            while block := file.read(2**20):
+                if data.tell() + data.write(block) > MAX_UNZIPPED_BYTES:
+                    raise ModalignError(
+                        f"{path} unpacks to more than the limit of {MAX_UNZIPPED_BYTES:,} bytes."
+                    )
+    except GZIP_ERRORS as error:
+        raise ModalignError(f"{path} is not a whole gzip file: {error}") from None
+    return data.getvalue()
 
 
 def _unify_line_endings(text: str) -> str:
