@@ -66,7 +66,7 @@ def claim_file(file: Path, is_ours: Callable[[Path], bool]) -> Path:
         reason = "exists, and modalign did not write it for this purpose"
     if reason:
         raise ModalignError(f"{file} {reason}, so it is left alone. Name another file.")
-    return file.resolve()
+    return file.resolve() if file.is_symlink() else file
 
 
 def folder_conflict(folder: Path, marker: str, conflict: Conflict | None = None) -> str | None:
@@ -92,7 +92,7 @@ def claim_folder(folder: Path, marker: str, conflict: Conflict | None = None) ->
             the reason not to ("holds another run"). Without it, a finished output is refused.
     """
     refuse_folder(folder, folder_conflict(folder, marker, conflict))
-    existed = folder.exists()
+    created = [path for path in (folder, *folder.parents) if not path.exists()]
     try:
         with ExitStack() as stack:
             try:
@@ -103,9 +103,9 @@ def claim_folder(folder: Path, marker: str, conflict: Conflict | None = None) ->
             refuse_folder(folder, folder_conflict(folder, marker, conflict))
             yield
     finally:
-        if not existed:
-            with suppress(OSError):  # It goes only if nothing was written.
-                folder.rmdir()
+        with suppress(OSError):  # They go only if nothing was written.
+            for path in created:
+                path.rmdir()
 
 
 def refuse_folder(folder: Path, reason: str | None) -> None:

@@ -1,8 +1,10 @@
 import errno
+import io
 import json
 import shlex
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -118,3 +120,12 @@ def test_inspect_and_cache_load_no_model_library(scenes):
     )
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
     assert json.loads(done.stdout[done.stdout.index("{") :])["items"] == 96
+
+
+def test_output_survives_a_terminal_that_is_not_utf8(monkeypatch):
+    monkeypatch.setattr(modalign, "search", lambda **arguments: [SimpleNamespace(path="雪é.jpg", score=1)])
+    for name in ("stdout", "stderr"):
+        monkeypatch.setattr(sys, name, io.TextIOWrapper(io.BytesIO(), "cp1252", write_through=True))
+    assert (main(["search", "index", "snow"]), main(["inspect", "雪.csv"])) == (0, 2)
+    assert rb"\u96ea" + b"\xe9.jpg" in sys.stdout.buffer.getvalue()
+    assert rb"\u96ea.csv" in sys.stderr.buffer.getvalue()

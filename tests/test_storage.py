@@ -1,4 +1,5 @@
 import json
+from pathlib import Path
 
 import pytest
 
@@ -36,7 +37,7 @@ def test_a_folder_has_one_writer_and_is_continued_only_by_consent(tmp_path):
 
 
 def test_a_claim_that_writes_nothing_leaves_nothing(tmp_path):
-    with pytest.raises(KeyError), claim_folder(tmp_path / "out", "run.json"):
+    with pytest.raises(KeyError), claim_folder(tmp_path / "runs/out", "run.json"):
         raise KeyError
     assert not list(tmp_path.iterdir())
 
@@ -51,3 +52,16 @@ def test_files_and_broken_links_are_left_alone(tmp_path, out, message):
     with pytest.raises(ModalignError, match=message), claim_folder(tmp_path / out, "run.json"):
         pass
     assert sorted(entry.name for entry in tmp_path.iterdir()) == ["file", "link"]
+
+
+def test_a_file_that_windows_holds_for_a_moment_is_still_replaced(tmp_path, monkeypatch):
+    replace, refusals = Path.replace, [PermissionError(13, "Access is denied")] * 2
+
+    def replace_when_free(source, target):
+        if refusals:
+            raise refusals.pop()
+        replace(source, target)
+
+    monkeypatch.setattr(Path, "replace", replace_when_free)
+    write_versioned(tmp_path / "index.json", "index", {})
+    assert [entry.name for entry in tmp_path.iterdir()] == ["index.json"]

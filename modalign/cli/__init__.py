@@ -1,6 +1,7 @@
 """The `modalign` command. Results go to standard output, and everything else to standard error."""
 
 import errno
+import io
 import sys
 from collections.abc import Sequence
 
@@ -13,6 +14,9 @@ RESUME = "Finished work is kept; the same command goes on from there."
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):  # Windows' code pages lack most of Unicode.
+            stream.reconfigure(errors="backslashreplace")
     try:
         options = vars(build_parser().parse_args(arguments))
         options.pop("run")(**options)

@@ -2,7 +2,6 @@
 
 import json
 from dataclasses import asdict
-from pathlib import Path
 from typing import Any
 
 import modalign
@@ -50,10 +49,10 @@ def inspect(path: str, as_json: bool, **options: Any) -> None:
 
 def index(embeddings: str | None, **arguments: Any) -> None:
     """Embed a folder of pictures and sounds. Run again, it encodes only what changed."""
-    from modalign.indexing.embedding_files import check_format
+    from modalign.indexing.outputs import claim_embeddings
 
     if embeddings:
-        check_format(Path(embeddings))
+        claim_embeddings(embeddings)  # Before the long work.
     made = modalign.index(**arguments)
     if embeddings:
         made.save_embeddings(embeddings)

@@ -1,14 +1,16 @@
-"""The commands and their arguments."""
+"""The commands and their arguments. Flags are made from the settings' fields and docstring."""
 
 import argparse
-from collections.abc import Callable
-from typing import NoReturn
+from collections.abc import Callable, Collection
+from dataclasses import MISSING, fields
+from typing import Any, NoReturn
+
+import docstring_parser
 
 from modalign.cli import commands
-from modalign.cli.flags import add_flags
 from modalign.datasets.options import ReadOptions
 from modalign.errors import ModalignError
-from modalign.settings import Settings
+from modalign.settings import Settings, flag
 
 HARDWARE = ("precision", "device")
 MODEL_HELP = "A model's folder, or a Hugging Face id."
@@ -52,8 +54,15 @@ def build_parser() -> argparse.ArgumentParser:
     add_flags(inspect, ReadOptions)
 
     index = command(commands.index)
-    index.add_argument("model", metavar="MODEL", help=MODEL_HELP)
-    index.add_argument("folder", metavar="FOLDER", help="A folder of pictures and sounds, at any depth.")
+    index.add_argument(
+        "model",
+        metavar="[MODEL]",
+        help=f"{MODEL_HELP} By default the index's own, or SigLIP 2 for a new one.",
+    )
+    # A lone argument lands in `model`, and `index` takes it as the folder. With nargs="?", argparse
+    # would refuse a flag between the two.
+    folder = index.add_argument("folder", metavar="FOLDER", help="Pictures and sounds, at any depth.")
+    folder.required = False
     index.add_argument("--out", required=True, metavar="INDEX", help="The index folder to make or update.")
     index.add_argument("--embeddings", metavar="FILE", help="Also save the embeddings, as .npy or .parquet.")
     add_flags(index, Settings, only=(*HARDWARE, "skip_bad"))
@@ -99,3 +108,38 @@ def build_parser() -> argparse.ArgumentParser:
     cache = command(commands.cache, prints_json=True)
     cache.add_argument("--clear", action="store_true", help="Delete all cached features.")
     return parser
+
+
+def add_flags(
+    parser: argparse.ArgumentParser, kind: type, only: Collection[str] = (), omit: Collection[str] = ()
+) -> None:
+    """Values stay strings, and absent flags stay absent: the settings check and complete them."""
+    helps = {
+        parameter.arg_name: " ".join((parameter.description or "").split())
+        for base in kind.__mro__[:-1]
+        for parameter in docstring_parser.google.parse(base.__doc__).params
+    }
+    for setting in fields(kind):
+        if setting.name in omit or (only and setting.name not in only):
+            continue
+        text, default = helps[setting.name].replace("`", "").replace("%", "%%"), setting.default
+        options: dict[str, Any] = {"metavar": setting.name.split("_")[-1].upper()}
+        if isinstance(default, bool):
+            options = {"action": argparse.BooleanOptionalAction}
+        elif default is MISSING:
+            options = {"metavar": "YAML", "type": yaml_mapping}
+        elif default not in (None, ()) and "default" not in text:
+            text += f" Default: {default[0] if isinstance(default, tuple) else default}."
+        parser.add_argument(flag(setting.name), default=argparse.SUPPRESS, help=text, **options)
+
+
+def yaml_mapping(text: str) -> dict[str, Any]:
+    import yaml
+
+    try:
+        mapping = yaml.safe_load(text)
+    except yaml.YAMLError:
+        mapping = None
+    if not isinstance(mapping, dict):
+        raise argparse.ArgumentTypeError(f"expected a mapping such as '{{name: value}}', not {text!r}")
+    return mapping

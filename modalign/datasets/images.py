@@ -107,6 +107,9 @@ def _decode_despite_metadata(content: Path | bytes, min_side: int | None) -> Ima
 def _decode(content: Path | bytes, min_side: int | None) -> Image.Image:
     with open_picture(content) as image:
         _check_size(*image.size, image.format)
+        if image.format == "TIFF":  # Loading follows these pointers, and fails where they are junk.
+            for pointer in (ExifTags.IFD.Exif, ExifTags.IFD.GPSInfo, ExifTags.IFD.Interop):
+                image.getexif().pop(pointer, None)
         if min_side:
             image.draft(None, (min_side, min_side))
         return _as_shown(image)

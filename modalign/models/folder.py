@@ -1,8 +1,9 @@
 """A model on disk: `config.json` and safetensors files. It holds no pickle and no import path."""
 
 import json
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import nn
@@ -22,12 +23,27 @@ WEIGHTS_FILE = "model.safetensors"
 QUERIES_FILE = "model-training-queries.safetensors"
 
 
-def load(name: str | Path, *, precision: str = "auto", device: str = "auto") -> Model:
-    """Open a trained model, or an already aligned one such as SigLIP, by folder or Hugging Face id."""
+def load(
+    name: str | Path,
+    *,
+    precision: str = "auto",
+    device: str = "auto",
+    encoder_options: dict[str, dict[str, Any]] | None = None,
+) -> Model:
+    """Open a trained model, or an already aligned one such as SigLIP, by folder or Hugging Face id.
+
+    The latter takes `encoder_options` by modality, such as `{"image": {"crop": True}}`.
+    """
     name = Path(name).expanduser() if str(name).startswith("~") else name
     folder = Path(name).resolve() if Path(name).is_dir() else download(str(name))
     if _is_transformers_model(folder):
-        return Model(_zero_shot_spec(Checkpoint(name)), choose_device(device), precision)
+        return Model(
+            _zero_shot_spec(Checkpoint(name), encoder_options or {}), choose_device(device), precision
+        )
+    if encoder_options:
+        raise ModalignError(
+            f"{name} keeps the encoder options that it was trained with, and takes no others."
+        )
     if not (folder / CONFIG_FILE).exists() and (folder / RUN_FILE).exists():
         models = ", ".join(str(config.parent) for config in sorted(folder.glob(f"*/{CONFIG_FILE}")))
         advice = f"Name one of its models: {models}" if models else "Run its command again to finish it."
@@ -76,7 +92,7 @@ def _is_transformers_model(folder: Path) -> bool:
         return False
 
 
-def _zero_shot_spec(checkpoint: Checkpoint) -> ModelSpec:
+def _zero_shot_spec(checkpoint: Checkpoint, options: dict[str, dict[str, Any]]) -> ModelSpec:
     config = checkpoint.config()
     if config.model_type not in ("siglip", "clip"):
         raise ModalignError(
@@ -85,4 +101,7 @@ def _zero_shot_spec(checkpoint: Checkpoint) -> ModelSpec:
         )
     width = config.projection_dim if config.model_type == "clip" else config.text_config.projection_size
     tower = EncoderSpec(checkpoint.name, width, aligned=True, revision=checkpoint.revision)
-    return ModelSpec({"image": tower, "text": tower}, "zero-shot", "aligned", embedding_dim=width)
+    towers = {modality: replace(tower, options=options.get(modality, {})) for modality in ("image", "text")}
+    if unknown := options.keys() - towers.keys():
+        raise ModalignError(f"{checkpoint.name} has no {min(unknown)} encoder to take these options.")
+    return ModelSpec(towers, "zero-shot", "aligned", embedding_dim=width)

@@ -7,8 +7,11 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from modalign.errors import ModalignError
+from modalign.storage import RUN_FILE, claim_file
 
 MISSING = "–"
+FOOTER = b"<footer>Made by modalign."  # As in base.html.
+FOOTER_BYTES = 512
 
 
 def render(template: str, **context: Any) -> str:
@@ -17,13 +20,22 @@ def render(template: str, **context: Any) -> str:
 
 
 def page_path(name: str | Path) -> Path:
-    """Where a page may be written: a slip of the hand must not overwrite a photo or a data file."""
+    """Where a page may be written: a slip of the hand must not overwrite a file of the user's."""
     path = Path(name).expanduser()
     if path.suffix.lower() not in (".html", ".htm") or path.is_dir():
         raise ModalignError(
             f"{path} is not an HTML file, so it is left alone. Name a file that ends in .html."
         )
-    return path
+    return claim_file(path, _is_replaceable_page)
+
+
+def _is_replaceable_page(file: Path) -> bool:
+    """One of our pages, but not a run's report, which took training to make."""
+    if file.name == "report.html" and (file.parent / RUN_FILE).exists():
+        return False
+    with file.open("rb") as page:
+        page.seek(max(0, file.stat().st_size - FOOTER_BYTES))
+        return FOOTER in page.read()
 
 
 def number(value: float | None, digits: int = 1, signed: bool = False) -> str:

@@ -11,9 +11,11 @@ from PIL import Image
 
 import modalign
 from modalign import Index, ModalignError
-from modalign.indexing import chunks
-from modalign.indexing.source_files import list_media
+from modalign.cli import main
+from modalign.indexing import building
+from modalign.indexing.sources import list_folder, select_media
 from modalign.models.model import Model
+from tests.tiny_checkpoints import tiny_checkpoint
 
 
 @pytest.fixture
@@ -93,13 +95,13 @@ def test_names_every_broken_file_first_or_skips_them(model, photos, encoded, cap
 
 
 def test_a_picture_model_notes_the_sounds_that_it_leaves_out(photos, capsys):
-    assert len(list_media(photos, ["image"])) == 8
+    assert len(select_media(photos, list_folder(photos, Path("index")), ["image"])) == 8
     assert "Left out 4 files" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("update", [False, True])
 def test_a_full_disk_at_any_write_ends_as_an_uninterrupted_run(model, photos, encoded, monkeypatch, update):
-    monkeypatch.setattr(chunks, "CPU_CHUNK_FILES", 3)
+    monkeypatch.setattr(building, "CPU_CHUNK_FILES", 3)
     Path("start").mkdir()
     if update:
         (photos / "deep").rename("aside")
@@ -226,3 +228,73 @@ def test_moves_together_with_its_model_and_files(retrieval_model, photos, encode
     encoded.clear()
     assert modalign.index("model", photos, "there/index").paths[0] == "photos/0.png"
     assert not encoded
+
+
+def test_files_of_unknown_kinds_are_counted(model, photos, capsys):
+    Path("raw").mkdir()
+    for name in ("photos/a.CR2", "photos/deep/b.cr2", "photos/README", "photos/Thumbs.db", "raw/c.nef"):
+        Path(name).write_text("unknown")
+    for _ in range(2):  # The second time, the index itself lies among the files.
+        assert len(modalign.index(model, photos, photos / "index")) == 12
+        assert (
+            "Left out 3 files of kinds that are not read: 2 .cr2, 1 with no suffix."
+            in capsys.readouterr().err
+        )
+    with pytest.raises(ModalignError, match="only 1 file of kinds that are not read: 1 .nef"):
+        modalign.index(model, "raw", "index")
+
+
+def test_a_file_that_changes_while_it_is_encoded_is_not_stored(model, photos, monkeypatch):
+    embed = Model.embed
+
+    def changing(*arguments):
+        Image.new("RGB", (8, 8), "red").save(photos / "0.png")
+        return embed(*arguments)
+
+    with monkeypatch.context() as patch, pytest.raises(ModalignError, match="0.png changed"):
+        patch.setattr(Model, "embed", changing)
+        modalign.index(model, photos, "index")
+    assert_matches_files(modalign.index(model, photos, "index"), model)
+
+
+def test_an_update_copes_with_arrays_that_windows_will_not_delete(made, model, photos, monkeypatch):
+    (photos / "0.png").unlink()
+    unlink = Path.unlink
+
+    def unlink_unless_mapped(path, **options):
+        if path.name.startswith("embeddings") and path.suffix == ".npy":
+            raise PermissionError(errno.EACCES, "The file is being used by another process")
+        unlink(path, **options)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Path, "unlink", unlink_unless_mapped)
+        assert len(modalign.index(model, photos, "index")) == 11
+    modalign.index(model, photos, "index")
+    assert len(snapshot("index")) == 6
+
+
+def test_with_no_model_a_new_index_takes_the_default_and_an_old_one_its_own(made, photos, monkeypatch):
+    monkeypatch.setattr(building, "DEFAULT_MODEL", str(tiny_checkpoint("clip")))
+    assert main(["index", "photos", "--out", "new"]) == 0
+    assert Index("new").model.spec.fusion == "zero-shot" and len(Index("new")) == 8
+    assert main(["index", str(tiny_checkpoint("clip")), "--out", "new", "photos"]) == 0
+    before = snapshot("index")
+    assert modalign.index(photos, out="index").model.folder == made.model.folder
+    assert snapshot("index") == before
+    with pytest.raises(ModalignError, match="out="):
+        modalign.index("photos", "index")
+
+
+@pytest.mark.parametrize("crop", [False, True])
+def test_an_index_keeps_the_encoder_options_that_made_it(photos, crop):
+    own, other = (
+        modalign.load(tiny_checkpoint("clip"), encoder_options={"image": {"crop": choice}})
+        for choice in (crop, not crop)
+    )
+    modalign.index(own, photos, "index")
+    wide = photos / "wide.png"
+    Image.fromarray(np.random.default_rng(0).integers(0, 256, (2, 6, 3), "uint8")).resize((90, 30)).save(wide)
+    assert not np.allclose(own.encode_image(wide), other.encode_image(wide), atol=1e-3)
+    assert_matches_files(modalign.index(other, photos, "index"), own)
+    for given in (None, other):
+        assert modalign.search("index", wide, model=given)[0].score == pytest.approx(1, abs=1e-5)

@@ -12,7 +12,7 @@ from PIL import Image
 import modalign
 from modalign import Index, ModalignError
 from modalign.cli import main
-from modalign.indexing import arrays
+from modalign.indexing import searching, store
 from modalign.models import scoring
 
 TEXTS = ["a small red ring at the top left", "a large blue square", "a cross"]
@@ -20,7 +20,7 @@ TEXTS = ["a small red ring at the top left", "a large blue square", "a cross"]
 
 @pytest.mark.parametrize("trained", ["retrieval_model", "converter_model"])
 def test_order_is_that_of_evaluation_under_every_rule(trained, request, scenes, tmp_path, monkeypatch):
-    monkeypatch.setattr(arrays, "BLOCK_BYTES", 5000)
+    monkeypatch.setattr(store, "BLOCK_BYTES", 5000)
     model = modalign.load(request.getfixturevalue(trained))
     model.spec = replace(
         model.spec, scoring=replace(model.spec.scoring, correction_weight=1, rerank_weight=2)
@@ -86,7 +86,8 @@ def test_mistakes_name_their_cause(made, converter_model):
         ("photos/typo.jpg", {}, "looks like a file"),
         (Path("typo"), {}, "does not exist"),
         (" ", {}, "empty"),
-        (TEXTS, {}, "one query"),
+        ([TEXTS], {}, "one query"),
+        (TEXTS, {"html": "all.html"}, "one query"),
         ("a ring", {"top": 0}, "at least 1"),
         ("a ring", {"rule": "best"}, "no rule 'best'"),
         ("a ring", {"modality": "video"}, "only audio and image"),
@@ -126,7 +127,7 @@ def test_a_query_in_another_encoding_is_refused(model, photos):
 def test_saved_embeddings_read_back(made, monkeypatch):
     from pyarrow import parquet
 
-    monkeypatch.setattr(arrays, "BLOCK_BYTES", 5 * made.embeddings[0].nbytes)
+    monkeypatch.setattr(store, "BLOCK_BYTES", 5 * made.embeddings[0].nbytes)
     made.save_embeddings("out.npy")
     made.save_embeddings("out.parquet")
     table = parquet.read_table("out.parquet").to_pydict()
@@ -142,3 +143,61 @@ def test_the_commands(retrieval_model, photos, capsys):
     assert capsys.readouterr().out == "12 files in index\n"
     assert main(["search", "index", "photos/5.png", "--top", "2", "--json"]) == 0
     assert json.loads(capsys.readouterr().out)[0] == {"path": "photos/5.png", "score": pytest.approx(1)}
+
+
+@pytest.mark.parametrize("scores_per_pass", [24, 1_000])
+def test_many_queries_give_what_each_gives_alone(made, monkeypatch, scores_per_pass):
+    monkeypatch.setattr(searching, "SCORES_PER_PASS", scores_per_pass)
+    mixed = [TEXTS[0], "photos/3.png", soundfile.read("photos/deep/er/2.wav"), *TEXTS[1:]]
+    for queries, rule in ((mixed, None), (TEXTS, "reranked"), (np.array(TEXTS), "cosine"), (TEXTS[:1], None)):
+        for query, hits in zip(queries, modalign.search(made, queries, 12, rule=rule), strict=True):
+            alone = {hit.path: hit.score for hit in made.search(query, 12, rule=rule)}
+            assert {hit.path: hit.score for hit in hits} == pytest.approx(alone, abs=1e-4)
+    assert made.search([]) == []
+
+
+def write_output(index, name):
+    if name.endswith(".html"):
+        index.search("red", html=name)
+    else:
+        index.save_embeddings(name)
+
+
+def test_outputs_never_replace_a_users_file(made, retrieval_model):
+    import pyarrow
+    from pyarrow import parquet
+
+    np.save("alone.npy", made.embeddings)
+    np.save("pair.npy", made.embeddings)
+    Path("pair.paths.json").write_text(json.dumps(made.paths))
+    Path("list.paths.json").write_text('{"mine": 1}')
+    made.save_embeddings("swapped.npy")
+    np.save("swapped.npy", made.embeddings * 2)
+    parquet.write_table(pyarrow.table({"path": ["a.jpg"], "embedding": [[1.0]]}), "table.parquet")
+    texts = ["mine.html", "text.npy", "text.parquet"]
+    for name in texts:
+        Path(name).write_text("mine")
+    Path("folder.npy").mkdir()
+    before = {file: file.read_bytes() for file in Path().iterdir() if file.is_file()}
+    for name in [*texts, "alone.npy", "pair.npy", "list.npy", "swapped.npy", "table.parquet", "folder.npy"]:
+        with pytest.raises(ModalignError, match="left alone"):
+            write_output(made, name)
+    with pytest.raises(ModalignError, match="left alone"):
+        modalign.explain(out="mine.html")
+    assert main(["index", str(retrieval_model), "photos", "--out", "new", "--embeddings", "alone.npy"]) == 2
+    assert before == {file: file.read_bytes() for file in Path().iterdir() if file.is_file()}
+    assert not Path("new").exists()
+
+
+@pytest.mark.parametrize("name", ["out.html", "out.npy", "out.parquet"])
+def test_outputs_replace_their_own_kind_and_keep_links(made, name):
+    Path(name).symlink_to(f"disk/{name}")
+    Path("folder").symlink_to("disk")
+    for target in (name, f"folder/{name}"):
+        with pytest.raises(ModalignError, match="unmounted"):
+            write_output(made, target)
+    Path("disk").mkdir()
+    Path("disk", name).touch()
+    for _ in range(2):
+        write_output(made, name)
+        assert Path(name).is_symlink() and Path("disk", name).stat().st_size

@@ -1,18 +1,20 @@
 """Which pictures and sounds a folder holds, and what is in each."""
 
 import hashlib
-import os
+from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
 from modalign.datasets import modality_of
 from modalign.datasets.checking import media_faults
 from modalign.datasets.listing import list_files
-from modalign.datasets.media import FileMedia, Media
+from modalign.datasets.media import FileMedia, Media, changed_while_read, file_status
 from modalign.datasets.messages import counted, examples, printable
 from modalign.errors import ModalignError
+from modalign.indexing.store import link_to
 from modalign.progress import note
+from modalign.storage import FILE_MANAGER_FILES
 
 HASH_ONLY = ""  # No modality, so nothing is decoded.
 
@@ -30,12 +32,24 @@ class SourceFile(NamedTuple):
     content: Content
 
 
-def list_media(folder: Path, modalities: Sequence[str]) -> dict[str, str]:
-    """Each file's modality, by its path below `folder`. An unmounted disk is an error, not an empty list."""
+def list_folder(folder: Path, index: Path) -> list[str]:
+    """The paths below `folder`, less the index's own. An unmounted disk is an error, not an empty list."""
     if not folder.is_dir():
         raise ModalignError(f"{folder} is not a folder. Nothing was changed.")
-    depth = len(folder.parts)
-    found = {"/".join(path.parts[depth:]): kind for path in list_files(folder) if (kind := modality_of(path))}
+    depth, own = len(folder.parts), link_to(index, folder) + "/"
+    names = [
+        "/".join(path.parts[depth:]) for path in list_files(folder) if path.name not in FILE_MANAGER_FILES
+    ]
+    names = [name for name in names if not name.startswith(own)]
+    if not any(map(modality_of, names)):
+        others = f", only {_unknown_kinds(names)}" if names else ""
+        raise ModalignError(f"{folder} holds no image or audio files{others}. Nothing was changed.")
+    return names
+
+
+def select_media(folder: Path, names: Sequence[str], modalities: Sequence[str]) -> dict[str, str]:
+    """The modality of each file that the model takes. A note counts the others."""
+    found = {name: kind for name in names if (kind := modality_of(name))}
     usable = {name: kind for name, kind in found.items() if kind in modalities}
     wanted = " or ".join(modalities)
     if not usable:
@@ -44,17 +58,29 @@ def list_media(folder: Path, modalities: Sequence[str]) -> dict[str, str]:
         note(
             f"Left out {counted(len(others), 'file')}, as this model takes only {wanted}: {examples(others)}."
         )
+    if unknown := [name for name in names if name not in found]:
+        note(f"Left out {_unknown_kinds(unknown)}.")
     return usable
 
 
+def _unknown_kinds(names: Sequence[str]) -> str:
+    suffixes = Counter(PurePosixPath(name).suffix.lower() or "with no suffix" for name in names)
+    kinds = [f"{count:,} {suffix}" for suffix, count in suffixes.most_common()]
+    return f"{counted(len(names), 'file')} of kinds that are not read: {examples(kinds, 10)}"
+
+
 def stamp_of(folder: Path, name: str) -> bytes:
-    """It changes whenever the file may have: a program can set the mtime back, but not the ctime."""
-    try:
-        status = os.stat(f"{folder}/{name}")  # noqa: PTH116 (making a Path takes longer than the call)
-    except OSError:
+    """A hash of the file's name and status."""
+    if (status := file_status(f"{folder}/{name}")) is None:
         return b""  # Checking the file will say what is wrong.
-    facts = (name, status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino)
-    return hashlib.blake2b(ascii(facts).encode(), digest_size=16).digest()
+    return hashlib.blake2b(ascii((name, *status)).encode(), digest_size=16).digest()
+
+
+def check_unchanged(folder: Path, file: SourceFile) -> None:
+    """After encoding: the embedding must be that of the content that was hashed."""
+    path = folder / file.name
+    if stamp_of(folder, file.name) != file.stamp or FileMedia(path).digest != file.content.digest.hex():
+        raise changed_while_read(printable(str(path)))
 
 
 def identify(

@@ -1,0 +1,126 @@
+"""All that an index asks of its model: how it is named and found again, embeddings, and scoring rules."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from modalign.errors import ModalignError
+from modalign.indexing.store import ArrayName, Columns, ModelLink, follow_link, link_to
+from modalign.models.folder import fingerprint, load
+from modalign.models.model import Model
+from modalign.models.rerankers import MEDIA_TOKENS, WIDTH
+from modalign.models.scoring import RERANK_DEPTH, available_rules, correction, head_scores, resolve_rule
+from modalign.models.spec import Rule
+
+DEFAULT_MODEL = "google/siglip2-base-patch16-224"
+SHORTLIST = RERANK_DEPTH
+
+ModelSource = Model | str | Path
+
+
+def open_model(source: ModelSource, precision: str, device: str) -> Model:
+    model = source if isinstance(source, Model) else load(source, precision=precision, device=device)
+    _ = model.retrieval  # Refuses a caption model.
+    return model
+
+
+def link_model(model: Model, source: ModelSource, index: Path) -> ModelLink:
+    if model.folder is None and not _is_zero_shot(model):
+        raise ModalignError("This model is not saved, so an index could not find it again.")
+    name = str((model.folder or model.spec.encoders["text"].name) if isinstance(source, Model) else source)
+    folder = Path(os.path.expanduser(name))  # noqa: PTH111 (Path's raises on "~draft")
+    location = link_to(folder, index) if folder.is_dir() else name
+    return ModelLink(location, not folder.is_dir(), fingerprint(model), _encoder_options(model))
+
+
+def locate_model(link: ModelLink, index: Path) -> str | Path:
+    if link.on_hub:
+        return link.name
+    folder = follow_link(link.name, index)
+    if not folder.is_dir():
+        raise ModalignError(
+            f"The model of {index} is no longer at {folder}. "
+            "Say where it is: `search --model MODEL`, or `index MODEL FOLDER`."
+        )
+    return folder
+
+
+def match_index(model: Model, link: ModelLink, index: Path, remedy: str) -> Model:
+    """`model` as it made the index, so that queries and new files are encoded as the old ones were."""
+    if link.fingerprint != fingerprint(model):
+        origin = link.name if link.on_hub else follow_link(link.name, index)
+        raise ModalignError(f"{index} was made by another model: the one that was then at {origin}. {remedy}")
+    if not _is_zero_shot(model) or _encoder_options(model) == link.encoder_options:
+        return model
+    name, device = model.spec.encoders["text"].name, str(model.device)
+    return load(name, precision=model.precision, device=device, encoder_options=link.encoder_options)
+
+
+def _is_zero_shot(model: Model) -> bool:
+    return model.spec.fusion == "zero-shot"
+
+
+def _encoder_options(model: Model) -> dict[str, dict[str, Any]]:
+    if not _is_zero_shot(model):
+        return {}
+    options = {modality: dict(spec.options) for modality, spec in model.spec.encoders.items() if spec.options}
+    if "image" in model.spec.encoders:
+        options.setdefault("image", {}).setdefault("crop", False)  # Spelled out, in case the default changes.
+    return options
+
+
+def modalities_of(model: Model) -> Sequence[str]:
+    return model.spec.media
+
+
+def columns_of(model: Model) -> Columns:
+    """The arrays that the model's rules need."""
+    columns: Columns = {"embeddings": np.dtype(("<f4", (model.spec.embedding_dim,)))}
+    if "corrected" in available_rules(model):
+        columns["corrections"] = np.dtype("<f4")
+    if "reranked" in available_rules(model):
+        columns["tokens"] = np.dtype(("<f2", (MEDIA_TOKENS, WIDTH)))
+    return columns
+
+
+def embed_files(model: Model, modality: str, files: Sequence[Path]) -> dict[ArrayName, np.ndarray]:
+    """The files' rows, for each of `columns_of(model)`."""
+    columns = columns_of(model)
+    vectors, tokens = model.embed({modality: files}, "tokens" in columns)
+    rows: dict[ArrayName, np.ndarray] = {"embeddings": vectors.numpy()}
+    if "corrections" in columns:
+        rows["corrections"] = correction(model, vectors, "text").numpy()
+    if "tokens" in columns:
+        rows["tokens"] = torch.stack(tokens).half().numpy()
+    return rows
+
+
+def rule_for(model: Model, modality: str, rule: str | None) -> Rule:
+    if modality == "text":
+        return resolve_rule(model, rule)
+    if rule not in (None, "cosine"):
+        raise ModalignError(f"A picture or sound as the query is scored by cosine, not by the rule {rule!r}.")
+    return "cosine"
+
+
+def embed_queries(
+    model: Model, modality: str, queries: Sequence[Any], rule: Rule
+) -> tuple[np.ndarray, list[Tensor]]:
+    """Their embeddings and, for the re-ranker, each one's tokens."""
+    vectors, tokens = model.embed({modality: queries}, with_tokens=rule == "reranked")
+    return vectors.numpy(), tokens
+
+
+def rerank(
+    model: Model, scores: np.ndarray, shortlist_tokens: np.ndarray, query_tokens: Tensor
+) -> np.ndarray:
+    """New scores for rows that come best first, and of which the first `SHORTLIST` bring their tokens."""
+    head = head_scores(model, list(torch.tensor(shortlist_tokens)), [query_tokens])
+    bonus = model.spec.scoring.rerank_weight * head.numpy()
+    # Rows past the shortlist get its least bonus, which keeps them behind it and in their order.
+    return scores + np.pad(bonus, (0, len(scores) - len(bonus)), mode="minimum")
