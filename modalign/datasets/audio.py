@@ -136,7 +136,7 @@ def _from_memory(content: Any, rate: Any) -> tuple["np.ndarray", int]:
     rate = round(float(rate))
     frame_limit(rate)
 
-    if isinstance(content, list | tuple) and len(content) > 1 and getattr(content[0], "ndim", 0):
+    if isinstance(content, list | tuple) and len(content) > 1 and getattr(content[0], "ndim", 0) > 0:
         raise TypeError(
             "several arrays may be several clips or one clip's channels. "
             "Give a list of (samples, rate) for clips, or stack the channels into one array."

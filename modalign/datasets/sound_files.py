@@ -5,7 +5,7 @@ import io
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from itertools import chain, groupby
+from itertools import accumulate, chain, groupby
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -22,9 +22,11 @@ BLOCK_SAMPLES = 2**18
 PREROLL_SECONDS = 0.5  # After a seek, a lossy decoder needs some frames to settle.
 # FFmpeg's other formats include playlists, which open further files and URLs.
 FFMPEG_FORMATS = "mov,aac,mp3,ogg,matroska,asf,amr,caf,wav"
-PADDING_SECONDS = 0.1
-MP3_PADDING_BYTES = 3_000  # The last two frames may hold only padding.
-MP3_TOLERATED_SHARE = 0.01  # Many writers miscount by a header or a frame.
+PADDING_SECONDS = 0.15  # Two decoders may trim a lossy file's ends differently.
+PADDING_SAMPLES = 5 * 576  # The same for low rates, where MP3 frames last long.
+LOSSY_FORMATS = ("MP3", "OGG")
+UNKNOWN_LENGTH_SECONDS = 1e12  # For a length that it cannot find, libsndfile gives 2**63 - 1 frames.
+TOLERATED_SHARE = 0.01  # Many writers miscount by a header or a frame.
 
 
 def decode(file: File) -> Blocks:
@@ -70,7 +72,7 @@ def _survey(file: File) -> tuple[bool, float]:
 @functools.lru_cache(maxsize=4096)
 def _survey_version(file: File, status: FileStatus | None = None) -> tuple[bool, float]:
     if _needs_ffmpeg(file):
-        return True, sum(seconds for seconds, _ in _packets(file))
+        return True, _packet_seconds(file)
     with _libsndfile(file) as sound:
         if _has_frame(file, sound.frames - 1):
             return False, sound.frames / sound.samplerate
@@ -80,24 +82,25 @@ def _survey_version(file: File, status: FileStatus | None = None) -> tuple[bool,
 def _needs_ffmpeg(file: File) -> bool:
     """libsndfile has no AAC. It also stops early, without an error, in joined files and in a
     variable-rate MP3 that has no length tag."""
-    size = len(file) if isinstance(file, bytes) else file.stat().st_size
-    if size == 0:
+    if (len(file) if isinstance(file, bytes) else file.stat().st_size) == 0:
         raise ValueError("it is empty.")
     try:
         with _libsndfile(file) as sound:
             kind, stop = sound.format, sound.frames / sound.samplerate
+            padding = max(PADDING_SECONDS, PADDING_SAMPLES / sound.samplerate)
     except ValueError:
         return True
-    if kind not in ("MP3", "OGG"):
+    if stop == 0 or stop > UNKNOWN_LENGTH_SECONDS:
+        return kind in ("WAV", "WAVEX", "OGG")
+    if kind not in LOSSY_FORMATS:
         return False
-    elapsed, unread_bytes = 0.0, 0
+    whole = stop * (1 + TOLERATED_SHARE) + padding
     try:
-        for seconds, packet_bytes in _packets(file):
-            unread_bytes += packet_bytes if elapsed > stop + PADDING_SECONDS else 0
-            elapsed += seconds
+        # Counting packets is quick, but the bytes of a trailing tag can pass for some.
+        decoded = accumulate(len(block) / rate for block, rate in _ffmpeg_blocks(file, 0))
+        return _packet_seconds(file) > whole and any(seconds > whole for seconds in decoded)
     except ValueError:  # FFmpeg gets no further either.
-        pass
-    return unread_bytes > (MP3_PADDING_BYTES + MP3_TOLERATED_SHARE * size if kind == "MP3" else 0)
+        return False
 
 
 @contextmanager
@@ -125,11 +128,17 @@ def _libsndfile_blocks(file: File, start: float) -> Blocks:
         else:
             position = 0
         size = min(BLOCK_SAMPLES // sound.channels, rate) if start else BLOCK_SAMPLES // sound.channels
-        # Blocks, because one `read()` allocates whatever the header claims.
-        while len(block := sound.read(size, "float32", always_2d=True)):
-            if len(wanted := block[max(round(start * rate) - position, 0) :]):
-                yield wanted.mean(axis=1), rate
-            position += len(block)
+        try:
+            # Blocks, because one `read()` allocates whatever the header claims. Reading past the last
+            # frame fails on a FLAC that ends in a tag.
+            while len(block := sound.read(min(size, sound.frames - position), "float32", always_2d=True)):
+                if len(wanted := block[max(round(start * rate) - position, 0) :]):
+                    yield wanted.mean(axis=1), rate
+                position += len(block)
+        except RuntimeError:  # libsndfile gives up on flaws that players pass over.
+            if sound.format not in LOSSY_FORMATS:
+                raise
+            yield from _ffmpeg_blocks(file, max(start, position / rate), rate)
 
 
 def _has_frame(file: File, index: int) -> bool:
@@ -163,20 +172,19 @@ def _ffmpeg(file: File) -> Iterator[tuple[Any, Any]]:
         ) from error
 
 
-def _packets(file: File) -> Iterator[tuple[float, int]]:
-    """Each packet's seconds and bytes. Nothing is decoded."""
+def _packet_seconds(file: File) -> float:
+    """The length of all packets together. Nothing is decoded."""
     with _ffmpeg(file) as (container, track):
-        for packet in container.demux(track):
-            if not packet.is_discard:
-                yield float((packet.duration or 0) * track.time_base), packet.size
+        ticks = sum(packet.duration or 0 for packet in container.demux(track) if not packet.is_discard)
+        return float(ticks * track.time_base)
 
 
-def _ffmpeg_blocks(file: File, start: float) -> Blocks:
+def _ffmpeg_blocks(file: File, start: float, rate: int = 0) -> Blocks:
     with _ffmpeg(file) as (container, track):
         frames = _frames(container, track)
         if (first := next(frames, None)) is None:
             return
-        rate, position = first.sample_rate, 0
+        rate, position = rate or first.sample_rate, 0
         frame_limit(rate)
         # The clock of a joined Ogg file starts again with each part, so it cannot seek.
         if start > PREROLL_SECONDS and first.pts is not None and container.format.name != "ogg":

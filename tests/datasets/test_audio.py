@@ -180,12 +180,43 @@ MP3, OGG = sound(NOISE, format="MP3"), sound(NOISE, format="OGG")
         (MP3 + ID3_TAG + MP3, 8),
         (MP3 + sound(np.tile(NOISE[:, None], 2), 22_050, "MP3"), 6.9),
         (OGG + sound(format="OGG"), 4.25),
+        (OGG + OGG, 8),
     ],
-    ids=["untagged", "joined", "joined with a tag", "joined across rates", "chained"],
+    ids=["untagged", "joined", "joined with a tag", "joined across rates", "chained", "repeated"],
 )
 def test_files_with_no_length_or_several_parts_are_read_whole(tmp_path, data, seconds):
     samples = load_audio(write(tmp_path / "clip", data))
     assert seconds - 0.05 <= len(samples) / 16_000 <= seconds + 0.3
+
+
+def test_a_wav_whose_header_says_it_is_empty_gives_its_samples():
+    wav = bytearray(sound())
+    struct.pack_into("<I", wav, wav.index(b"data") + 4, 0)
+    assert load_audio(wav).equal(load_audio(sound()))
+
+
+@pytest.mark.parametrize("format", ["FLAC", "MP3", "OGG"])
+def test_a_trailing_tag_changes_no_sample(format):
+    data = sound(NOISE, format=format)
+    for tag in (b"TAG" + bytes(125), b"APETAGEX" + np.random.default_rng(0).bytes(20_000)):
+        assert load_audio(data + tag).equal(load_audio(data))
+
+
+@pytest.mark.parametrize("format", ["MP3", "OGG"])
+def test_ffmpeg_takes_over_where_libsndfile_gives_up(monkeypatch, format):
+    data, read, calls = sound(tone(seconds=3), format=format), soundfile.SoundFile.read, []
+    expected = load_audio(data)
+
+    def read_once(*arguments, **options):
+        calls.append(None)
+        if len(calls) > 1:
+            raise soundfile.LibsndfileError(3)
+        return read(*arguments, **options)
+
+    monkeypatch.setattr("modalign.datasets.sound_files.BLOCK_SAMPLES", 20_000)
+    monkeypatch.setattr(soundfile.SoundFile, "read", read_once)
+    torch.testing.assert_close(load_audio(data)[: len(expected)], expected, atol=1e-3, rtol=0)
+    assert len(calls) == 2
 
 
 RISING = np.sin(np.linspace(30, 250, 96_000) ** 2 / 2) / 2  # No two stretches are alike.
