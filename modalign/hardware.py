@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 
 from modalign.errors import ModalignError
+from modalign.kernels import cpu_has_bfloat16
 
 PRECISIONS = ("auto", "float32", "bfloat16")
 
@@ -37,14 +38,7 @@ def compute_dtype(precision: str, device: torch.device) -> torch.dtype:
 def _has_native_bfloat16(device: torch.device) -> bool:
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
-    # The last two checks honour ATEN_CPU_CAPABILITY and ONEDNN_MAX_CPU_ISA.
-    return (
-        device.type == "cpu"
-        and torch.cpu._is_avx512_bf16_supported()
-        and torch.backends.cpu.get_cpu_capability() == "AVX512"
-        and torch.backends.mkldnn.is_available()
-        and torch.ops.mkldnn._is_mkldnn_bf16_supported()
-    )
+    return device.type == "cpu" and cpu_has_bfloat16()
 
 
 def autocast(device: torch.device, dtype: torch.dtype) -> torch.autocast:

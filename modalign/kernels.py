@@ -1,10 +1,13 @@
-"""Faster matrix products for frozen layers on x86 CPUs.
+"""Faster kernels for frozen models on x86 CPUs, and every use of a private interface of a library.
 
-torch sends float32 ones to MKL, which leaves AVX-512 unused on AMD processors. oneDNN, also inside
-torch, uses whatever the processor has.
+torch sends float32 products to MKL, which leaves AVX-512 unused on AMD processors. oneDNN, also inside
+torch, uses whatever the processor has. A model keeps a faster kernel only if a trial with it gives the
+plain result, so an unusual model or a changed interface costs speed and nothing else.
 """
 
-from functools import cache
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -12,28 +15,132 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 MIN_ROWS = 64  # Below this, setting up a oneDNN kernel costs more than it saves.
+BATCHED_PRODUCTS = "modalign_batched_products"
+# Relative to a result's norm. Rounding in another order grows from layer to layer.
+TOLERANCES = {torch.float32: 1e-3, torch.bfloat16: 0.15}
+TRIAL_IDS = [[4, 5, 6, 7]]
+
+Trial = Callable[[], Sequence[Tensor]]
+FastPath = Callable[[Any, ExitStack], None]
+
+
+def accelerate(model: Any, trial: Trial | None = None, expected: Sequence[Tensor] | None = None) -> None:
+    """Give `model` the faster kernels that it proves to work with, in place. Weights and their names stay.
+
+    Args:
+        model: A module in eval mode.
+        trial: Runs the model on a small input. Without one, it must be a transformers language
+            model, whose logits are compared, and their gradients with respect to the embeddings.
+        expected: What `trial` gives now, if that is known already.
+    """
+    weight = next(model.parameters(), None)
+    if weight is None or not weight.is_cpu or weight.dtype not in TOLERANCES:
+        return
+    paths: list[FastPath] = [_use_onednn] if _onednn_is_faster(weight.dtype) else []
+    if trial and _has_fused_attention(model) and _fused_attention_is_slow(weight.dtype):
+        paths.append(_use_batched_products)
+    trial = trial or partial(_language_trial, model)
+    if not paths or not (expected := expected or _attempt(trial)):
+        return
+    for chosen in [paths] if len(paths) == 1 else [paths, *([path] for path in paths)]:
+        with ExitStack() as undo:
+            if agree(_attempt(partial(_try_paths, model, chosen, undo, trial)), expected, weight.dtype):
+                undo.pop_all()
+                return
+
+
+def _try_paths(model: nn.Module, paths: list[FastPath], undo: ExitStack, trial: Trial) -> Sequence[Tensor]:
+    for path in paths:
+        path(model, undo)
+    with ExitStack() as afterwards:
+        for layer in model.modules():
+            if isinstance(layer, OneDnnLinear):  # A small trial must take the kernel too.
+                _replace(layer, "min_rows", 1, afterwards)
+        return trial()
+
+
+def _attempt(trial: Trial) -> Sequence[Tensor]:
+    """The trial's results, or none if it fails."""
+    try:
+        with torch.random.fork_rng(devices=[]), torch.no_grad():
+            return trial()
+    except Exception:  # A model's own code can raise anything.
+        return []
+
+
+def agree(actual: Sequence[Tensor], expected: Sequence[Tensor], dtype: torch.dtype) -> bool:
+    """Whether they differ by no more than rounding in `dtype` explains."""
+    return [each.shape for each in actual] == [each.shape for each in expected] and all(
+        (ours.float() - plain.float()).norm() <= TOLERANCES[dtype] * plain.float().norm()
+        for ours, plain in zip(actual, expected, strict=True)
+    )
+
+
+def _language_trial(model: Any) -> list[Tensor]:
+    ids, embedded = torch.tensor(TRIAL_IDS), []
+    inputs = {"input_ids": ids, **({"decoder_input_ids": ids} if model.config.is_encoder_decoder else {})}
+
+    def track(module: nn.Module, arguments: Any, output: Tensor) -> Tensor:
+        embedded.append(output.detach().requires_grad_())
+        return embedded[-1].clone()  # The model may change it in place.
+
+    # Only float32 layers take the kernel where a gradient flows.
+    if all(weight.dtype != torch.float32 for weight in model.parameters()):
+        return [model(**inputs, use_cache=False).logits]
+    with ExitStack() as hooks, torch.enable_grad():
+        for module in model.modules():
+            if isinstance(module, nn.Embedding):
+                hooks.enter_context(module.register_forward_hook(track))
+        logits = model(**inputs, use_cache=False).logits
+        loss = F.cross_entropy(logits[0, -ids.shape[1] :].float(), ids[0].flip(0))
+        return [logits.detach(), *torch.autograd.grad(loss, embedded, materialize_grads=True)]
+
+
+def _replace(owner: Any, name: str, value: Any, undo: ExitStack) -> None:
+    undo.callback(setattr, owner, name, getattr(owner, name))
+    setattr(owner, name, value)
+
+
+def _use_onednn(model: nn.Module, undo: ExitStack) -> None:
+    module: Any
+    for module in model.modules():
+        if type(module) is nn.Linear:
+            _replace(module, "__class__", OneDnnLinear, undo)
+    for module in model.modules():
+        fusable = type(module).__name__ == "SiglipMLP" and module.config.hidden_act == "gelu_pytorch_tanh"
+        if fusable and type(module.fc1) is OneDnnLinear:
+            _replace(module.fc1, "__class__", OneDnnLinearGelu, undo)
+            _replace(module, "activation_fn", nn.Identity(), undo)
+
+
+def _onednn_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None, gelu: bool = False) -> Tensor:
+    activation, algorithm = ("gelu", "tanh") if gelu else ("none", "")
+    return torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, activation, [], algorithm)
 
 
 class _FrozenProduct(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         context.save_for_backward(weight)
-        return torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")
+        # The kernel returns a view, which autograd would not let a model change in place.
+        return _onednn_linear(inputs, weight, bias).detach()
 
     @staticmethod
     def backward(context: Any, *gradients: Tensor) -> tuple[Tensor, None, None]:
         (weight,) = context.saved_tensors
-        return torch.ops.mkldnn._linear_pointwise(gradients[0], weight.T, None, "none", [], ""), None, None
+        return _FrozenProduct.apply(gradients[0], weight.T, None), None, None
 
 
 class OneDnnLinear(nn.Linear):
     """An `nn.Linear` that takes the oneDNN kernel while it is frozen and on the CPU."""
 
+    min_rows = MIN_ROWS
+
     def forward(self, input: Tensor) -> Tensor:
         if not self._suits(input):
             return super().forward(input)
         if not input.requires_grad:
-            return torch.ops.mkldnn._linear_pointwise(input, self.weight, self.bias, "none", [], "")
+            return _onednn_linear(input, self.weight, self.bias)
         if input.dtype == torch.float32:
             return _FrozenProduct.apply(input, self.weight, self.bias)
         return super().forward(input)
@@ -43,8 +150,9 @@ class OneDnnLinear(nn.Linear):
             not torch.compiler.is_compiling()
             and not torch.is_autocast_enabled("cpu")
             and input.is_cpu
+            and input.dtype == self.weight.dtype
             and (input.dtype == torch.float32 or (input.dtype == torch.bfloat16 and _has_bfloat16_kernels()))
-            and input.numel() >= MIN_ROWS * self.in_features
+            and input.numel() >= self.min_rows * self.in_features
             and not any(parameter.requires_grad for parameter in self.parameters())
         )
 
@@ -54,23 +162,69 @@ class OneDnnLinearGelu(OneDnnLinear):
 
     def forward(self, input: Tensor) -> Tensor:
         if self._suits(input) and not input.requires_grad:
-            return torch.ops.mkldnn._linear_pointwise(input, self.weight, self.bias, "gelu", [], "tanh")
+            return _onednn_linear(input, self.weight, self.bias, gelu=True)
         return F.gelu(super().forward(input), approximate="tanh")
+
+
+def _use_batched_products(model: Any, undo: ExitStack) -> None:
+    from transformers import AttentionInterface, AttentionMaskInterface
+    from transformers.masking_utils import eager_mask
+
+    AttentionInterface.register(BATCHED_PRODUCTS, _attend_by_batched_products)
+    AttentionMaskInterface.register(BATCHED_PRODUCTS, eager_mask)
+    undo.callback(model.set_attn_implementation, "sdpa")
+    model.set_attn_implementation(BATCHED_PRODUCTS)
+
+
+def _attend_by_batched_products(
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None,
+    scaling: float | None = None,
+    **extras: Any,
+) -> tuple[Tensor, None]:
+    if key.shape[1] != query.shape[1] or extras.get("position_bias") is not None:  # Grouped heads; T5.
+        from transformers.integrations.sdpa_attention import sdpa_attention_forward
+
+        return sdpa_attention_forward(module, query, key, value, attention_mask, scaling=scaling, **extras)
+    scores = (query * (scaling or query.shape[-1] ** -0.5)) @ key.mT
+    if attention_mask is not None:
+        scores += attention_mask
+    return (scores.softmax(-1) @ value).transpose(1, 2).contiguous(), None
+
+
+def _has_fused_attention(model: Any) -> bool:
+    kernel = getattr(getattr(model, "config", None), "_attn_implementation", None)
+    return kernel == "sdpa" and model.is_backend_compatible()
+
+
+def forget_attention_kernel(config: Any) -> None:
+    """A transformers config may name a kernel to download and run."""
+    config._attn_implementation = None
+
+
+def _fused_attention_is_slow(dtype: torch.dtype) -> bool:
+    """On a CPU without AMX, two batched bfloat16 products take half the time of the fused kernel."""
+    return dtype == torch.bfloat16 and not _supports(torch.cpu, "_is_amx_tile_supported")
+
+
+def _onednn_is_faster(dtype: torch.dtype) -> bool:
+    has_avx512 = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
+    return has_avx512 and (dtype == torch.float32 or _has_bfloat16_kernels())
+
+
+def cpu_has_bfloat16() -> bool:
+    """Whether it has the instructions. This honours ATEN_CPU_CAPABILITY and ONEDNN_MAX_CPU_ISA."""
+    return _supports(torch.cpu, "_is_avx512_bf16_supported") and _onednn_is_faster(torch.bfloat16)
 
 
 @cache
 def _has_bfloat16_kernels() -> bool:
-    return torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    return _supports(torch.ops.mkldnn, "_is_mkldnn_bf16_supported")
 
 
-def accelerate(module: nn.Module) -> None:
-    """Give the linear layers of `module` the faster kernel, in place. Weights and their names stay."""
-    if not torch.backends.mkldnn.is_available() or torch.backends.cpu.get_cpu_capability() != "AVX512":
-        return
-    for layer in module.modules():
-        if type(layer) is nn.Linear:
-            layer.__class__ = OneDnnLinear
-    block: Any
-    for block in module.modules():
-        if type(block).__name__ == "SiglipMLP" and block.config.hidden_act == "gelu_pytorch_tanh":
-            block.fc1.__class__, block.activation_fn = OneDnnLinearGelu, nn.Identity()
+def _supports(namespace: Any, question: str) -> bool:
+    """False also where torch no longer has that function."""
+    return hasattr(namespace, question) and getattr(namespace, question)()

@@ -9,6 +9,7 @@ import pytest
 import soundfile
 import torch
 import transformers
+from PIL import Image
 from torch import nn
 from torch.testing import assert_close
 
@@ -130,16 +131,17 @@ def test_a_caption_model_gives_its_prefix_in_float32_whatever_it_was_loaded_in(t
 
     model = Model(rounded.spec, torch.device("cpu"), "float32")
     model.alignment = rounded.alignment
-    pixels = transformers.AutoImageProcessor.from_pretrained(tmp_path / "image")(
-        PICTURES, return_tensors="np"
-    )
+    settings = json.loads((tmp_path / "export.json").read_text())["preprocessing"]["image"]
+    size, resample = settings["size"][::-1], Image.Resampling[settings["resample"].upper()]
+    resized = [picture.resize(size, resample) for picture in PICTURES]
+    pixels = transformers.AutoImageProcessor.from_pretrained(tmp_path / "image")(resized, return_tensors="np")
     session = onnxruntime.InferenceSession(tmp_path / "image.onnx")
     prefix, mask = session.run(["prefix", "prefix_mask"], {"image": pixels.pixel_values})
     expect_close(prefix, model.tokens(image=PICTURES).values)
     assert mask.shape == (4, 4) and mask.all()
 
 
-@pytest.mark.parametrize("kind", ["scratch-audio", "whisper", "wav2vec2", "ast"])
+@pytest.mark.parametrize("kind", ["scratch-audio", "whisper", "wav2vec2", "ast", "clap"])
 def test_the_form_that_is_traced_gives_the_same_tokens(kind, monkeypatch):
     encoder = tiny_encoder(kind, "audio")
     clips = [*CLIPS[:3], (noise(encoder.window + 999 if kind == "wav2vec2" else 5 * RATE), RATE)]

@@ -11,6 +11,7 @@ from pathlib import Path
 import torch
 import transformers
 from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, processors
+from transformers.models.auto.image_processing_auto import IMAGE_PROCESSOR_MAPPING_NAMES
 
 SPECIAL_TOKENS = ["<s>", "<pad>", "<unk>", "</s>"]
 WORDS = "the of and on in above below left right red green blue yellow circle square triangle dog cat"
@@ -180,6 +181,16 @@ def _ast():
     return model, transformers.ASTFeatureExtractor(**window)
 
 
+def _clap():
+    sizes = {"spec_size": 64, "num_mel_bins": 16, "window_size": 2, "patch_embeds_hidden_size": 8}
+    stages = {"depths": [1, 1], "num_attention_heads": [1, 2], "hidden_size": 16, "enable_fusion": True}
+    config = transformers.ClapConfig(
+        text_config={**TEXT, "max_position_embeddings": 66}, audio_config=sizes | stages, projection_dim=24
+    )
+    extractor = transformers.ClapFeatureExtractor(feature_size=16, max_length_s=2)
+    return transformers.ClapModel(config), extractor, _tokenizer()
+
+
 def _llama():
     config = transformers.LlamaConfig(**TEXT, **SPREAD, max_position_embeddings=256, num_key_value_heads=1)
     return transformers.LlamaForCausalLM(config), _tokenizer("<s> $A")
@@ -207,5 +218,89 @@ BUILDERS = {
     "whisper": _whisper,
     "wav2vec2": _wav2vec2,
     "ast": _ast,
+    "clap": _clap,
     "llama": _llama,
 }
+
+SHRUNK = {
+    32: "hidden_size d_model n_embd dim emb_dim embedding_size input_embedding_size output_embedding_size "
+    "true_hidden_size intra_bottleneck_size pooler_hidden_size entity_emb_size output_hidden_size "
+    "intermediate_size d_ff d_inner hidden_dim encoder_ffn_dim decoder_ffn_dim ffn_dim feed_forward_size "
+    "moe_intermediate_size shared_expert_intermediate_size entity_vocab_size projection_dim",
+    16: "head_dim d_kv d_head global_head_dim hidden_size_per_layer_input num_conv_pos_embeddings",
+    2: "num_hidden_layers num_layers n_layer n_layers encoder_layers decoder_layers num_decoder_layers "
+    "num_attention_heads num_heads n_head n_heads encoder_attention_heads decoder_attention_heads "
+    "num_key_value_heads num_experts num_local_experts num_experts_per_tok num_conv_pos_embedding_groups",
+    0: "bos_token_id decoder_start_token_id",
+    1: "pad_token_id",
+    3: "eos_token_id",
+    64: "image_size",
+    len(VOCABULARY): "vocab_size vocab_size_per_layer_input decoder_vocab_size",
+}
+FAMILY_SETTINGS = {
+    "efficientnet": {"width_coefficient": 0.1, "depth_coefficient": 0.1, "hidden_dim": 128},
+    "levit": {"hidden_sizes": [16, 32, 48], "num_attention_heads": [1, 1, 1], "image_size": 128},
+    "mobilenet_v2": {"depth_multiplier": 0.25},
+    "regnet": {"groups_width": 8},
+    "swinv2": {"window_size": 2},
+    "swin": {"window_size": 2},
+    "donut-swin": {"window_size": 2},
+    "cvt": {"depth": [1, 2, 3], "embed_dim": [8, 12, 24]},
+    "pvt_v2": {"num_attention_heads": [1, 1, 1, 1]},
+    "bit": {"num_groups": 2},
+    "hiera": {"embed_dim": 8, "image_size": [64, 64]},
+    "funnel": {"block_sizes": [1, 1], "architectures": ["FunnelModel"]},
+    "gemma3n_text": {"num_kv_shared_layers": 0, "intermediate_size": 32, "activation_sparsity_pattern": None},
+}
+
+
+def _shrunk_settings(config):
+    sizes = {name: size for size, names in SHRUNK.items() for name in names.split()}
+    settings = {}
+    for name, value in config.to_dict().items():
+        if name in config.sub_configs and (part := getattr(config, name)):
+            settings[name] = {"model_type": part.model_type, **_shrunk_settings(part)}
+        elif name == "layer_types" and value:
+            settings[name] = [value[0], value[-1]]
+        elif name in sizes and isinstance(value, int | None):
+            settings[name] = sizes[name]
+        elif name in ("depths", "depth", "hidden_sizes", "conv_dim") and isinstance(value, list | tuple):
+            settings[name] = [1 if "depth" in name else max(size // 64 * 8, 8) for size in value]
+    return settings
+
+
+def tiny_config(family):
+    """The default config of a model type, shrunk."""
+    kind = transformers.CONFIG_MAPPING[family]
+    return kind(**_shrunk_settings(kind()) | FAMILY_SETTINGS.get(family, {}))
+
+
+def tiny_family(family, modality, folder):
+    """Save a tiny model of a type or class. Returns the model and its preprocessor."""
+    named = getattr(transformers, family, None) if family.endswith("Model") else None
+    config = tiny_config(named.config_class.model_type if named else family)
+    with torch.random.fork_rng(devices=[]), torch.no_grad():
+        torch.manual_seed(0)
+        model = (named or transformers.AutoModel.from_config)(config).eval()
+        for module in model.modules():  # As they start, deep networks fade to zero.
+            if isinstance(module, torch.nn.Conv2d):
+                torch.nn.init.kaiming_normal_(module.weight, nonlinearity="linear")
+            elif isinstance(module, torch.nn.BatchNorm2d):
+                module.reset_parameters()
+    if modality == "image":
+        preprocessor = _image_processor(family, getattr(config, "image_size", 64))
+    else:
+        preprocessor = _tokenizer() if modality == "text" else transformers.Wav2Vec2FeatureExtractor()
+    for part in (model, preprocessor):
+        part.save_pretrained(folder)
+    # For some families, transformers picks the tokenizer's class by the model.
+    return model, transformers.AutoTokenizer.from_pretrained(folder) if modality == "text" else preprocessor
+
+
+def _image_processor(family, side):
+    names = IMAGE_PROCESSOR_MAPPING_NAMES.get(family, {})
+    kind = getattr(transformers, names.get("torchvision") or "ViTImageProcessor")
+    side = side if isinstance(side, int) else side[0]
+    square = {"height": side, "width": side}
+    size = {"shortest_edge": side} if "shortest_edge" in dict(kind().size or {}) else square
+    return kind(size=size, crop_size=square)

@@ -3,6 +3,7 @@
 from modalign.encoders.audio import AudioEncoder
 from modalign.encoders.base import Encoder, register_encoder
 from modalign.encoders.contract import check_encoder
+from modalign.encoders.languages import can_read, check_readable, choose_text_encoder
 from modalign.encoders.layers import EncoderLayer, EncoderStack, attention
 from modalign.encoders.loading import load_encoder
 from modalign.encoders.text import LstmEncoder, TextEncoder
@@ -20,7 +21,10 @@ __all__ = [
     "Tokens",
     "VisionEncoder",
     "attention",
+    "can_read",
     "check_encoder",
+    "check_readable",
+    "choose_text_encoder",
     "load_encoder",
     "register_encoder",
 ]

@@ -121,6 +121,11 @@ class Encoder(nn.Module):
         plain = device.type == "cpu" and not self.trainable and not torch.is_autocast_enabled("cpu")
 
         def rows_of(batch: list[Tensor]) -> list[Tensor]:
+            if len(shapes := {tuple(each.shape[1:]) for each in batch}) > 1:
+                raise ModalignError(
+                    f"{type(self).__name__} prepared inputs that cannot share a batch: past their first axis "
+                    f"they are {' and '.join(map(str, sorted(shapes)[:2]))}. Give them one size."
+                )
             return run(*Tokens.pad(batch).to(device)).rows()
 
         with batch_runner(rows_of, concurrent=plain and self.thread_safe) as run_all:

@@ -1,5 +1,6 @@
 """Pretrained checkpoints, from the Hugging Face Hub or a folder: pinned, strict, and free of code."""
 
+import copy
 import hashlib
 import re
 from collections.abc import Iterator
@@ -10,25 +11,36 @@ from typing import Any
 import torch
 
 from modalign.errors import ModalignError, is_out_of_memory
+from modalign.kernels import forget_attention_kernel
 from modalign.progress import note
 
-FILE_PATTERNS = ["*.json", "*.txt", "*.model", "model*.safetensors"]
+SMALL_FILES = ["*.json", "*.txt", "*.model"]
+FILE_PATTERNS = [*SMALL_FILES, "model*.safetensors"]
 UNUSED_WEIGHTS = re.compile(r"\bpooler\.|masked_spec_embed")
+PROCESSOR_PARTS = {
+    "AutoTokenizer": "tokenizer",
+    "AutoImageProcessor": "image_processor",
+    "AutoFeatureExtractor": "feature_extractor",
+}
 
 
 class Checkpoint:
-    """`revision` is a Hub commit or, for a folder, a hash of its files."""
+    """`revision` is a Hub commit or, for a folder, a hash of its files.
 
-    def __init__(self, name: str | Path, revision: str | None = None) -> None:
+    Without `weights`, only the config and the preprocessing are downloaded or hashed.
+    """
+
+    def __init__(self, name: str | Path, revision: str | None = None, *, weights: bool = True) -> None:
+        self.patterns = FILE_PATTERNS if weights else SMALL_FILES
         self.from_hub = not Path(name).is_dir()
         if self.from_hub:
             self.name = str(name)
-            self.folder = download(self.name, revision)
+            self.folder = download(self.name, revision, self.patterns)
             self.revision = self.folder.name
             return
         self.folder = Path(name).resolve()
         self.name = str(self.folder)
-        self.revision = hash_folder(self.folder, FILE_PATTERNS)
+        self.revision = hash_folder(self.folder, self.patterns)
         if revision not in (None, self.revision):
             raise ModalignError(
                 f"The files in {self.name} have changed since this model was trained on them."
@@ -38,7 +50,7 @@ class Checkpoint:
         from transformers import AutoConfig
 
         config = self.load(AutoConfig)
-        config._attn_implementation = None  # A config may name a kernel to download and run.
+        forget_attention_kernel(config)
         return config
 
     def tokenizer(self) -> Any:
@@ -75,28 +87,84 @@ class Checkpoint:
             if self._fetch_the_rest():
                 return self.load(loader, **options)
             raise ModalignError(
-                f"Cannot load {self.name}: {_first_line(error)} "
+                f"Cannot load {self.name}: {first_line(error)} "
                 "(modalign reads safetensors weights, and never runs a checkpoint's own code.)"
             ) from error
 
     def _fetch_the_rest(self) -> bool:
         """Whether new files came. Another program may have downloaded only those that it needed."""
         before = set(self.folder.iterdir())
-        return self.from_hub and set(_fetch(self.name, self.revision).iterdir()) != before
+        return self.from_hub and set(_fetch(self.name, self.revision, self.patterns).iterdir()) != before
+
+    def file(self, path: str) -> Path:
+        """A file in a subfolder. Those are downloaded only when asked for."""
+        file = self.folder / path
+        if ".." in Path(path).parts or not file.is_relative_to(self.folder):
+            raise ModalignError(f"{self.name} names a file outside its folder: {path}")
+        if self.from_hub and not file.exists():
+            _fetch(self.name, self.revision, [path])
+        if not file.is_file():
+            raise ModalignError(f"{self.name} lacks {path}.")
+        return file
 
 
-def download(name: str, revision: str | None = None) -> Path:
+class LoadedCheckpoint(Checkpoint):
+    """A transformers model that is in memory already. Encoders take a copy, and leave it as it is.
+
+    Without a `preprocessor`, that is read from where the model was loaded from.
+    """
+
+    def __init__(self, model: Any, preprocessor: Any = None) -> None:
+        if not hasattr(model, "save_pretrained") or not hasattr(model, "config"):
+            raise ModalignError(
+                f"A {type(model).__name__} is neither a transformers model nor an Encoder. "
+                "Wrap it in an Encoder, which says how to prepare its inputs."
+            )
+        self.source, self.preprocessor = model, preprocessor
+        self.name, self.revision, self.from_hub = type(model).__name__, "", False
+
+    def config(self) -> Any:
+        config = copy.deepcopy(self.source.config)
+        config.architectures = [self.name]
+        forget_attention_kernel(config)
+        return config
+
+    def load(self, loader: Any, **options: Any) -> Any:
+        if "config" in options:
+            weights = {key: value.clone() for key, value in self.source.state_dict().items()}
+            with _quiet_transformers():
+                return model_class_of(loader, options["config"]).from_pretrained(
+                    None, state_dict=weights, **options
+                )
+        if self.preprocessor is not None:  # A processor holds one part for each modality.
+            return getattr(self.preprocessor, PROCESSOR_PARTS[loader.__name__], self.preprocessor)
+        if not self.source.name_or_path:
+            raise ModalignError(f"Give this {self.name}'s tokenizer or processor too, as preprocessor=.")
+        return Checkpoint(self.source.name_or_path, weights=False).load(loader)
+
+
+def model_class_of(loader: Any, config: Any) -> Any:
+    """The class that `loader` builds, which may be `AutoModel`; None if that knows of none."""
+    import transformers
+
+    if loader is not transformers.AutoModel:
+        return loader
+    known = transformers.MODEL_MAPPING.get(type(config), None)  # noqa: SIM910 (its default is required)
+    return known[0] if isinstance(known, tuple) else known
+
+
+def download(name: str, revision: str | None = None, patterns: list[str] = FILE_PATTERNS) -> Path:
     """The local copy of a Hub repository. The network is used only when there is no whole one yet."""
     from huggingface_hub import errors
 
     with suppress(errors.LocalEntryNotFoundError, errors.HFValidationError):
-        folder = _snapshot(name, revision, local_files_only=True)
-        if any(folder.glob("*.safetensors")):
+        folder = _snapshot(name, revision, patterns, local_files_only=True)
+        if patterns == SMALL_FILES or any(folder.glob("*.safetensors")):
             return folder
-    return _fetch(name, revision)
+    return _fetch(name, revision, patterns)
 
 
-def _fetch(name: str, revision: str | None) -> Path:
+def _fetch(name: str, revision: str | None, patterns: list[str]) -> Path:
     """Download the files that the local copy lacks."""
     from huggingface_hub import errors
     from huggingface_hub.utils import validate_repo_id
@@ -104,7 +172,7 @@ def _fetch(name: str, revision: str | None) -> Path:
     try:
         validate_repo_id(name)
         note(f"Downloading {name}.")
-        return _snapshot(name, revision, local_files_only=False)
+        return _snapshot(name, revision, patterns, local_files_only=False)
     except errors.GatedRepoError as error:
         raise ModalignError(
             f"{name} is gated. Accept its terms at https://huggingface.co/{name}, then run: hf auth login"
@@ -120,26 +188,26 @@ def _fetch(name: str, revision: str | None) -> Path:
         cause = error.__cause__ if isinstance(error, errors.LocalEntryNotFoundError) else None
         raise ModalignError(
             f"{name!r} is not a folder, is not downloaded yet, and could not be fetched from the Hugging "
-            f"Face Hub ({_first_line(cause or error)}). Check the spelling and the network and try again, "
+            f"Face Hub ({first_line(cause or error)}). Check the spelling and the network and try again, "
             "or give a folder that holds the model."
         ) from error
 
 
-def _snapshot(name: str, revision: str | None, local_files_only: bool) -> Path:
+def _snapshot(name: str, revision: str | None, patterns: list[str], local_files_only: bool) -> Path:
     from huggingface_hub import snapshot_download
 
     return Path(
         snapshot_download(
             name,
             revision=revision,
-            allow_patterns=FILE_PATTERNS,
-            ignore_patterns=["*/*"],
+            allow_patterns=patterns,
+            ignore_patterns=None if "/" in patterns[0] else ["*/*"],
             local_files_only=local_files_only,
         )
     )
 
 
-def _first_line(error: BaseException) -> str:
+def first_line(error: BaseException) -> str:
     return str(error).strip().partition("\n")[0] or type(error).__name__
 
 

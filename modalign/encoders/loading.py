@@ -6,9 +6,10 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import nn
 
 from modalign.encoders.base import ENCODERS, Encoder
-from modalign.encoders.hub import Checkpoint
+from modalign.encoders.hub import Checkpoint, LoadedCheckpoint, model_class_of
 from modalign.encoders.tokens import SEQUENCE, TEXT, square_layout
 from modalign.errors import ModalignError
 from modalign.hardware import choose_device, compute_dtype
@@ -36,7 +37,7 @@ class EncoderSpec:
 
 
 def load_encoder(
-    name: str | Path,
+    name: str | Path | nn.Module,
     modality: str | None = None,
     *,
     precision: str = "auto",
@@ -45,40 +46,50 @@ def load_encoder(
     tune_layers: int = 0,
     revision: str | None = None,
     captions: list[str] | None = None,
+    preprocessor: Any = None,
     **options: Any,
 ) -> Encoder:
     """Build the encoder that `name` stands for.
 
     Args:
-        name: `scratch`, a registered name, a Hugging Face id or a folder.
-        modality: Picks the tower of a model that has two (by default, the picture tower).
+        name: `scratch`, a registered name, a Hugging Face id, a folder, a transformers model that
+            is already loaded (which is copied), or an `Encoder` (which is used as it is).
+        modality: Picks the tower of a model that has two (by default, not the text tower).
         precision: `auto`, `float32` or `bfloat16`, for a frozen pretrained encoder.
         device: Where it runs.
         frozen: False makes all of a pretrained encoder trainable, in float32.
         tune_layers: Make only this many last layers of a pretrained picture encoder trainable.
         revision: The Hub commit to use.
         captions: Training captions, from which our text encoders learn their vocabulary.
-        options: Constructor arguments, such as a pretrained picture encoder's `crop`.
+        preprocessor: A loaded model's tokenizer or processor, if it is not where that came from.
+        options: Constructor arguments, such as a pretrained encoder's `layer`, `image_size` or `prefix`.
     """
     device = choose_device(device)
     if name == "scratch":
         if modality is None:
             raise ModalignError("Say which scratch encoder: modality='text', 'image' or 'audio'.")
         name = f"scratch-{modality}"
+    if isinstance(name, Encoder) and options:
+        raise ModalignError(f"The options {sorted(options)} cannot change an encoder that is built already.")
+    if preprocessor is not None and not hasattr(name, "config"):
+        raise ModalignError("preprocessor= goes only with a transformers model that is already loaded.")
     try:
-        if str(name) in ENCODERS:
+        if isinstance(name, Encoder):
+            encoder, name = name, type(name).__name__
+        elif not isinstance(name, nn.Module) and str(name) in ENCODERS:
             registered = ENCODERS[str(name)]
             encoder = registered.for_training(captions, **options) if captions else registered(**options)
         else:
-            checkpoint = Checkpoint(name, revision)
-            wrapper = _wrapper_for(checkpoint, modality)
+            loaded = isinstance(name, nn.Module)
+            checkpoint = LoadedCheckpoint(name, preprocessor) if loaded else Checkpoint(str(name), revision)
+            name, wrapper = checkpoint.name, _wrapper_for(checkpoint, modality)
+            _check_modality(name, wrapper.modality, modality)
             encoder = wrapper(checkpoint, precision, device, frozen and not tune_layers, **options)
     except TypeError as error:
         if not options:
             raise
         raise ModalignError(f"The options {sorted(options)} do not suit {name}: {error}") from error
-    if modality not in (None, encoder.modality):
-        raise ModalignError(f"{name} encodes {encoder.modality}, and cannot be the {modality} encoder.")
+    _check_modality(name, encoder.modality, modality)
     if tune_layers:
         from modalign.encoders.pretrained.tuning import PretrainedVision, TunedVision
 
@@ -88,6 +99,11 @@ def load_encoder(
             )
         encoder = TunedVision(encoder, tune_layers, compute_dtype(precision, device))
     return encoder.to(device).eval()
+
+
+def _check_modality(name: object, encodes: str, wanted: str | None) -> None:
+    if wanted not in (None, encodes):
+        raise ModalignError(f"{name} encodes {encodes}, and cannot be the {wanted} encoder.")
 
 
 def build_encoder(
@@ -126,12 +142,32 @@ def version_1_options(modality: str, name: str) -> dict[str, Any]:
 def describe_encoder(encoder: Encoder, name: str, options: dict[str, Any]) -> EncoderSpec:
     """The spec of an encoder that `load_encoder(name, **options)` built."""
     checkpoint = getattr(encoder, "checkpoint", None)
+    if isinstance(checkpoint, LoadedCheckpoint):
+        raise ModalignError(
+            f"A model folder cannot name a {checkpoint.name} in memory. Save it, and give its folder."
+        )
     name, revision = (checkpoint.name, checkpoint.revision) if checkpoint else (name, None)
     return EncoderSpec(name, encoder.width, encoder.aligned, revision, {**options, **encoder.settings()})
 
 
+def aligned_pair(checkpoint: Checkpoint) -> dict[str, EncoderSpec]:
+    """The two towers of SigLIP, CLIP or CLAP, by modality."""
+    config = checkpoint.config()
+    if config.model_type not in ("siglip", "clip", "clap"):
+        raise ModalignError(
+            f"{checkpoint.name} is a {config.model_type} model, not an aligned pair such as SigLIP, CLIP or "
+            "CLAP. Train an alignment on it, or open it with modalign.encoders.load_encoder."
+        )
+    width = config.text_config.projection_size if config.model_type == "siglip" else config.projection_dim
+    tower = EncoderSpec(checkpoint.name, width, aligned=True, revision=checkpoint.revision)
+    return {"audio" if config.model_type == "clap" else "image": tower, "text": tower}
+
+
 def _wrapper_for(checkpoint: Checkpoint, modality: str | None) -> Any:
+    from transformers import AutoModel
+
     from modalign.encoders.pretrained import audio, text, vision
+    from modalign.encoders.pretrained.base import unusable
 
     config = checkpoint.config()
     by_model_type = {
@@ -141,22 +177,25 @@ def _wrapper_for(checkpoint: Checkpoint, modality: str | None) -> Any:
         "clip": text.ClipText if modality == "text" else vision.ClipVision,
         "clip_text_model": text.ClipText,
         "clip_vision_model": vision.ClipVision,
+        "clap": text.ClapText if modality == "text" else audio.ClapAudio,
+        "clap_text_model": text.ClapText,
+        "clap_audio_model": audio.ClapAudio,
         "timm_wrapper": vision.TimmVision,
         "vit_mae": vision.MaskedAutoencoderVision,
         "whisper": audio.WhisperAudio,
         "audio-spectrogram-transformer": audio.SpectrogramTransformerAudio,
     }
-    by_config_field = {
-        "conv_stride": audio.WaveformAudio,
-        "num_channels": vision.PretrainedVision,
-        "vocab_size": text.PretrainedText,
-    }
     if config.model_type in by_model_type:
         return by_model_type[config.model_type]
-    for config_field, wrapper in by_config_field.items():
-        if hasattr(config, config_field):
-            return wrapper
-    raise ModalignError(
-        f"{checkpoint.name} is a {config.model_type} model, which modalign cannot use as an encoder. "
-        "Wrap it in an Encoder of your own, and register that."
-    )
+    main_input = getattr(model_class_of(AutoModel, config), "main_input_name", None)
+    if main_input == "input_values" and hasattr(config, "conv_stride"):
+        return audio.WaveformAudio
+    if (main_input == "pixel_values" or hasattr(config, "num_channels")) and not hasattr(
+        config, "text_config"
+    ):
+        return vision.PretrainedVision
+    # Of a model that also sees or hears, only the text side is supported, and only when asked for.
+    reads_text = main_input == "input_ids" and hasattr(config.get_text_config(), "vocab_size")
+    if reads_text and (modality == "text" or not hasattr(config, "text_config")):
+        return text.PretrainedText
+    raise unusable(checkpoint, "it is none of the supported text, picture and sound families")

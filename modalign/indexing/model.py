@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from modalign.encoders import check_readable
 from modalign.errors import ModalignError
 from modalign.indexing.store import ArrayName, Columns, ModelLink, follow_link, link_to
 from modalign.models.folder import fingerprint, load
@@ -112,6 +113,8 @@ def embed_queries(
     model: Model, modality: str, queries: Sequence[Any], rule: Rule
 ) -> tuple[np.ndarray, list[Tensor]]:
     """Their embeddings and, for the re-ranker, each one's tokens."""
+    for query in queries if modality == "text" else ():
+        check_readable(model.encoder("text"), query, "the query")
     vectors, tokens = model.embed({modality: queries}, with_tokens=rule == "reranked")
     return vectors.numpy(), tokens
 

@@ -75,8 +75,8 @@ def matrix_peak(dtype: torch.dtype, device: torch.device) -> float:
 
     size = 1536 if device.type == "cpu" else 8192
     layer = torch.nn.Linear(size, size, bias=False, dtype=dtype, device=device).requires_grad_(False)
-    accelerate(layer)
     inputs = torch.randn(size, size, dtype=dtype, device=device)
+    accelerate(layer, lambda: [layer(inputs)])
     return 2 * size**3 / min(measure(lambda: layer(inputs)[0, 0].item())[1] for _ in range(15))
 
 

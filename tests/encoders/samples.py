@@ -13,9 +13,9 @@ from tests.tiny_checkpoints import tiny_checkpoint
 RATE = 16_000
 OWN = [("scratch-text", "text"), ("lstm", "text"), ("scratch-image", "image"), ("scratch-audio", "audio")]
 PRETRAINED_KINDS = {
-    "text": ["bert", "sentence-transformers", "roberta", "t5", "llama", "siglip", "clip"],
+    "text": ["bert", "sentence-transformers", "roberta", "t5", "llama", "siglip", "clip", "clap"],
     "image": ["vit", "dinov2", "mae", "resnet", "siglip", "clip", "timm", "timm-vit"],
-    "audio": ["whisper", "wav2vec2", "ast"],
+    "audio": ["whisper", "wav2vec2", "ast", "clap"],
 }
 PRETRAINED = [(kind, modality) for modality, kinds in PRETRAINED_KINDS.items() for kind in kinds]
 

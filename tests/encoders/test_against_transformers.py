@@ -4,7 +4,7 @@ import torch.nn.functional as F
 import transformers
 from torch.testing import assert_close
 
-from modalign.encoders.pretrained import base
+from modalign import kernels
 from tests.encoders.samples import PRETRAINED, RATE, SAMPLES, new_encoder, noise, tiny_encoder
 from tests.tiny_checkpoints import tiny_checkpoint
 
@@ -89,10 +89,21 @@ def test_ast_gives_the_patches_that_hold_sound_in_time_order(samples, columns):
 @pytest.mark.parametrize(("kind", "modality"), PRETRAINED)
 def test_batched_products_equal_the_fused_kernel_and_bfloat16_stays_close(kind, modality, monkeypatch):
     expected = torch.cat(tiny_encoder(kind, modality).encode(SAMPLES[modality]).rows())
-    monkeypatch.setattr(base, "_flash_attention_is_slow", lambda device, dtype: True)
+    monkeypatch.setattr(kernels, "_fused_attention_is_slow", lambda dtype: True)
     exact = new_encoder(kind, modality).encode(SAMPLES[modality])
     assert_close(torch.cat(exact.rows()), expected, atol=1e-5, rtol=1e-5)
 
     rounded = new_encoder(kind, modality, precision="bfloat16").encode(SAMPLES[modality])
     assert rounded.values.dtype == torch.float32
     assert F.cosine_similarity(rounded.mean(), exact.mean()).min() > 0.995
+
+
+def test_claps_first_tokens_are_its_embeddings():
+    model, extractor = theirs("clap", transformers.AutoFeatureExtractor)
+    tokenizer, rate = transformers.AutoTokenizer.from_pretrained(tiny_checkpoint("clap")), 48_000
+    expected = model.get_text_features(**tokenizer(TEXTS, padding=True, return_tensors="pt")).pooler_output
+    assert_close(F.normalize(tiny_encoder("clap", "text").sentence_embedding(TEXTS)), expected)
+    for samples in (rate // 3, 2 * rate):
+        features = extractor(noise(samples), sampling_rate=rate, return_tensors="pt")
+        first = tiny_encoder("clap", "audio").encode((noise(samples), rate)).values[:, 0]
+        assert_close(F.normalize(first), model.get_audio_features(**features).pooler_output)

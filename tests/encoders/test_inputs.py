@@ -11,7 +11,7 @@ from modalign.encoders.batching import MAX_MEAN_ELEMENTS, QUEUED_PER_THREAD, as_
 from modalign.errors import ModalignError
 from tests.encoders.samples import RATE, SAMPLES, kinds_of, new_encoder, noise, tiny_encoder
 
-WINDOW_SECONDS = {"scratch-audio": 2, "whisper": 2, "wav2vec2": 20, "ast": 1}
+WINDOW_SECONDS = {"scratch-audio": 2, "whisper": 2, "wav2vec2": 20, "ast": 1, "clap": 2}
 
 
 @pytest.mark.parametrize("kind", kinds_of("audio"))

@@ -1,56 +1,112 @@
-"""What the wrappers of pretrained models share: loading, freezing, precision and cache identity."""
+"""What the wrappers of pretrained models share: loading, a trial run, precision and cache identity."""
 
+from collections.abc import Sequence
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
-from transformers import AttentionInterface, AttentionMaskInterface
-from transformers.integrations.sdpa_attention import sdpa_attention_forward
-from transformers.masking_utils import eager_mask
 
 from modalign.encoders.base import Encoder
-from modalign.encoders.hub import Checkpoint
+from modalign.encoders.hub import Checkpoint, first_line
+from modalign.encoders.tokens import Tokens
+from modalign.errors import ModalignError, is_out_of_memory
 from modalign.hardware import compute_dtype
 from modalign.kernels import accelerate
 
-BATCHED_PRODUCTS = "modalign_batched_products"
+FINAL_NORM_NAMES = ("layernorm", "post_layernorm", "final_layer_norm", "final_norm", "layer_norm", "norm")
 
 
 class PretrainedEncoder(Encoder):
-    """Frozen, its weights are held in the compute precision. Trainable, they are float32."""
+    """Frozen, its weights are held in the compute precision. Trainable, they are float32.
+
+    Args:
+        layer: An index into transformers' `hidden_states`, or several, whose features are
+            concatenated. By default, the model's last hidden state.
+        final_norm: Put each chosen layer through the model's last normalisation, as DINOv2's
+            own `get_intermediate_layers` does.
+    """
 
     pretrained = True
     thread_safe = True
+    trial_inputs = 1
 
-    def __init__(self, checkpoint: Checkpoint, precision: str, device: torch.device, frozen: bool) -> None:
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        precision: str,
+        device: torch.device,
+        frozen: bool,
+        *,
+        layer: int | Sequence[int] | None = None,
+        final_norm: bool = False,
+    ) -> None:
         super().__init__()
         self.checkpoint = checkpoint
         self.precision = precision
-        self.model = self.load_model(compute_dtype(precision if frozen else "float32", device))
-        self.model.requires_grad_(not frozen)
-        # Only tokens are used, and a pooler's weights may have been left random.
-        if any(name.startswith("pooler.") for name, _ in self.model.named_parameters()):
-            self.model.pooler = None
-        accelerate(self.model)
-        fused = self.model.config._attn_implementation == "sdpa" and self.model.is_backend_compatible()
-        if fused and _flash_attention_is_slow(device, self.model.dtype):
-            self.model.set_attn_implementation(BATCHED_PRODUCTS)
-        self.to(device).eval()
-        with torch.no_grad():
-            self.probe()
+        self.layers = _as_indices(layer)
+        self.final_norm = final_norm and bool(self.layers)
+        self.aligned = self.aligned and not self.layers
+        try:
+            self.model = self.load_model(compute_dtype(precision if frozen else "float32", device))
+            # Only tokens are used, and a pooler's weights may have been left random.
+            if any(name.startswith("pooler.") for name, _ in self.model.named_parameters()):
+                self.model.pooler = nn.Identity()
+            self.requires_grad_(not frozen).to(device).eval()
+            batch = Tokens.pad([self.prepare(raw) for raw in self.examples()[: self.trial_inputs]]).to(device)
+            with torch.no_grad(), torch.random.fork_rng(devices=[]):
+                tokens = self.try_out(batch)
+        except Exception as error:  # An architecture's own code can raise anything.
+            if isinstance(error, ModalignError) or is_out_of_memory(error):
+                raise
+            raise unusable(checkpoint, f"{type(error).__name__}: {first_line(error)}") from error
+        self.width = tokens.values.shape[-1]
+        accelerate(self.model, lambda: self.forward(*batch).rows(), tokens.rows())
 
     def load_model(self, dtype: torch.dtype) -> Any:
-        """Load the model and its preprocessing, and set `width`."""
+        """Load the model and its preprocessing."""
         raise NotImplementedError
 
-    def probe(self) -> None:
-        """Run the loaded model once, to settle what its config leaves open."""
+    def try_out(self, batch: Tokens) -> Tokens:
+        """The first `forward`, on synthetic inputs. It settles and checks what a config leaves open."""
+        return self.forward(*batch)
+
+    def hidden_states(self, **inputs: Any) -> list[Tensor]:
+        """Run the model, for the output of each chosen layer."""
+        if not self.layers:
+            return [self.model(**inputs).last_hidden_state]
+        output = self.model(**inputs, output_hidden_states=True)
+        return self.choose_layers(output.hidden_states, output.last_hidden_state)
+
+    def choose_layers(self, states: Sequence[Tensor], last: Tensor) -> list[Tensor]:
+        name, count = self.checkpoint.name, len(states)
+        if not all(-count <= index < count for index in self.layers):
+            raise ModalignError(
+                f"{name} has hidden states {-count} to {count - 1}, so layer cannot be {self.layers}."
+            )
+        chosen = [states[index] for index in self.layers]
+        if len({state.shape for state in chosen}) > 1:
+            raise ModalignError(
+                f"The layers {self.layers} of {name} differ in shape, so they cannot be joined."
+            )
+        if not self.final_norm:
+            return chosen
+        # In some models, the last of the hidden states is normalised already.
+        return [state if state is last else self._last_norm()(state) for state in chosen]
+
+    def _last_norm(self) -> nn.Module:
+        for name, module in self.model.named_modules():
+            *parents, own = name.split(".")
+            if own in FINAL_NORM_NAMES and set(parents) <= {"vision_model", "text_model", "timm_model"}:
+                return module
+        raise ModalignError(f"{self.checkpoint.name} ends with no normalisation, so final_norm cannot apply.")
 
     def preprocessing(self) -> dict[str, Any]:
-        """Settings of `prepare` that the checkpoint's files do not fix."""
+        """Settings that decide the tokens, and that the checkpoint's revision does not fix."""
         return {}
 
-    def cache_identity(self) -> dict[str, Any]:
+    def cache_identity(self) -> dict[str, Any] | None:
+        if not self.checkpoint.revision:
+            return None
         return {
             "encoder": self.checkpoint.name,
             "revision": self.checkpoint.revision,
@@ -58,6 +114,7 @@ class PretrainedEncoder(Encoder):
             "precision": str(self.model.dtype).removeprefix("torch."),
             "trainable": self.trainable,
             **self.preprocessing(),
+            **only_set(layer=self.layers, final_norm=self.final_norm),
         }
 
     def train(self, mode: bool = True) -> Self:
@@ -65,27 +122,27 @@ class PretrainedEncoder(Encoder):
         return super().train(mode and self.trainable)
 
 
-def _flash_attention_is_slow(device: torch.device, dtype: torch.dtype) -> bool:
-    """On a CPU without AMX, two batched bfloat16 products take half the time of the fused kernel."""
-    return device.type == "cpu" and dtype == torch.bfloat16 and not torch.cpu._is_amx_tile_supported()
+def only_set(**settings: Any) -> dict[str, Any]:
+    """Settings enter a cache's key only where they are set, so that a new one leaves caches valid."""
+    return {name: value for name, value in settings.items() if value}
 
 
-def _attend_by_batched_products(
-    module: nn.Module,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    attention_mask: Tensor | None,
-    scaling: float | None = None,
-    **extras: Any,
-) -> tuple[Tensor, None]:
-    if key.shape[1] != query.shape[1] or extras.get("position_bias") is not None:  # Grouped heads; T5.
-        return sdpa_attention_forward(module, query, key, value, attention_mask, scaling=scaling, **extras)
-    scores = (query * (scaling or query.shape[-1] ** -0.5)) @ key.mT
-    if attention_mask is not None:
-        scores += attention_mask
-    return (scores.softmax(-1) @ value).transpose(1, 2).contiguous(), None
+def side_by_side(states: Sequence[Tensor]) -> Tensor:
+    """Each [B, N, D] -> float32 [B, N, layers * D]."""
+    return (states[0] if len(states) == 1 else torch.cat(list(states), -1)).float()
 
 
-AttentionInterface.register(BATCHED_PRODUCTS, _attend_by_batched_products)
-AttentionMaskInterface.register(BATCHED_PRODUCTS, eager_mask)
+def unusable(checkpoint: Checkpoint, reason: str) -> ModalignError:
+    return ModalignError(
+        f"{checkpoint.name} is a {checkpoint.config().model_type} model, which modalign cannot use as an "
+        f"encoder ({reason}). Wrap it in an Encoder of your own, and register that."
+    )
+
+
+def _as_indices(layer: int | Sequence[int] | None) -> list[int]:
+    if layer is None:
+        return []
+    indices = list(layer) if isinstance(layer, Sequence) else [layer]
+    if not indices or any(type(index) is not int for index in indices):
+        raise ModalignError(f"layer must be a whole number or a list of them, not {layer!r}.")
+    return indices

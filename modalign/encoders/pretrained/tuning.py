@@ -14,6 +14,7 @@ from modalign.encoders.pretrained.vision import PretrainedVision
 from modalign.encoders.tokens import Tokens
 from modalign.errors import ModalignError
 from modalign.hardware import autocast
+from modalign.kernels import agree
 
 
 class TunedVision(Encoder):
@@ -26,6 +27,8 @@ class TunedVision(Encoder):
 
     def __init__(self, whole: PretrainedVision, layers: int, dtype: torch.dtype) -> None:
         super().__init__()
+        if whole.layers:
+            raise ModalignError("tune_layers trains the last layers, so it cannot be combined with layer.")
         self.whole = whole.requires_grad_(False)
         self.width, self.aligned, self.batch_elements = whole.width, whole.aligned, whole.batch_elements
         self.checkpoint, self.layout = whole.checkpoint, whole.layout
@@ -44,10 +47,23 @@ class TunedVision(Encoder):
         self.first_tuned = depth - layers
         whole.model.get_submodule(self.stack_name)[self.first_tuned :].requires_grad_(True)
         self.blank = nn.Buffer(self.prepare(Image.new("RGB", (8, 8))).to(whole.device), persistent=False)
+        if not self._splits_exactly():
+            raise ModalignError(
+                f"{self.checkpoint.name} cannot be split between its layers to tune the last."
+            )
 
-    def cache_identity(self) -> dict[str, Any]:
-        identity = self.whole.cache_identity()
-        return {**identity, "precision": str(self.dtype).removeprefix("torch."), "layers": self.first_tuned}
+    @torch.no_grad()
+    def _splits_exactly(self) -> bool:
+        batch = Tokens.unmasked(self.prepare(self.examples()[0])[None]).to(self.device)
+        try:
+            in_two = self.finish(self.precompute(*batch)).values
+        except (RuntimeError, IndexError, TypeError):  # Its layers are not a plain sequence.
+            return False
+        return agree([in_two], [self(*batch).values], self.dtype)
+
+    def cache_identity(self) -> dict[str, Any] | None:
+        identity, precision = self.whole.cache_identity(), str(self.dtype).removeprefix("torch.")
+        return identity and {**identity, "precision": precision, "layers": self.first_tuned}
 
     def settings(self) -> dict[str, Any]:
         return self.whole.settings()
