@@ -14,12 +14,14 @@ from PIL import Image
 
 from modalign.datasets.items import Item
 from modalign.datasets.messages import counted, examples
+from modalign.datasets.split_names import SPLITS
 from modalign.datasets.splits import DisjointSets, training_groups
 
 if TYPE_CHECKING:
     import numpy as np
 
 MIN_COSINE = {"image": 0.93, "audio": 0.88}
+SURE_COSINE = 0.99
 SIGNATURE_LENGTH = 127
 
 PICTURE_SIDE = 64  # Decoding any smaller shifts the edges of a JPEG whose size is no multiple of 8.
@@ -107,16 +109,24 @@ def group_near_copies(items: list[Item], signatures: Mapping[str, bytes], notes:
     for modality, least in MIN_COSINE.items():
         digests = sorted(digest for kind, digest in group_of if kind == modality)
         for cosine, first, second in similar_pairs([signatures[digest] for digest in digests], least):
-            links.append((-cosine, group_of[modality, digests[first]], group_of[modality, digests[second]]))
+            links.append((cosine, group_of[modality, digests[first]], group_of[modality, digests[second]]))
 
     # Each of many look-alikes is near the next, and they would chain into one group. So the nearest are
     # joined first, and only up to a size that still leaves something to carve.
     limit = max(2, min(len(groups) // 3, max(50, len(groups) // 20)))
+    limit_if_sure = max(limit, 2 * len(groups) // 3)
     sets, sizes = DisjointSets(), Counter(map(str, range(len(groups))))
-    for _, *ends in sorted(links):
+    left = len(groups)
+    for cosine, *ends in sorted(links, reverse=True):
         one, other = map(sets.find, ends)
-        if one != other and (size := sizes[one] + sizes[other]) <= limit:
+        size = sizes[one] + sizes[other]
+        if (
+            one != other
+            and left > len(SPLITS)
+            and size <= (limit_if_sure if cosine >= SURE_COSINE else limit)
+        ):
             sizes[sets.join([one, other])] = size
+            left -= 1
 
     items, names = list(items), []
     for number, group in enumerate(groups):
@@ -142,7 +152,7 @@ def similar_pairs(signatures: list[bytes], least: float) -> list[tuple[float, in
     if len(signatures) < 2:
         return []
     vectors = np.frombuffer(b"".join(signatures), "int8").reshape(len(signatures), -1)
-    found = {}
+    found: dict[tuple[int, ...], float] = {}
     for table in range(HASH_TABLES):
         random = hashlib.shake_128(b"table %d" % table).digest(vectors.shape[1] * HASH_BITS)
         planes = np.frombuffer(random, "int8").reshape(-1, HASH_BITS).astype("float32")

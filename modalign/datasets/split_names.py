@@ -8,7 +8,7 @@ import functools
 import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable
-from pathlib import PurePath
+from pathlib import Path
 
 from modalign.errors import ModalignError
 
@@ -90,7 +90,7 @@ def flag_label(column: str) -> str | None:
     return None if subject else label
 
 
-def version_1_split_of_file(relative: PurePath) -> str | None:
+def version_1_split_of_file(relative: Path) -> str | None:
     """Format version 1 took any plain split word in a path for its split."""
     for part in reversed(relative.parts):
         splits = {PLAIN_NAMES[word] for word in re.findall("[a-z]+", part.lower()) if word in PLAIN_NAMES}
@@ -115,10 +115,10 @@ def labels_of_names(names: Iterable[str]) -> dict[str, str]:
     }
 
 
-def labels_of_files(paths: Collection[PurePath]) -> dict[PurePath, str]:
+def labels_of_files(paths: Collection[Path]) -> dict[Path, str]:
     """The split in relative paths such as `train/metadata.csv` and `captions_val2017.json`."""
 
-    def innermost(labels: dict[str, str]) -> dict[PurePath, str]:
+    def innermost(labels: dict[str, str]) -> dict[Path, str]:
         return {path: labels[part] for path in paths for part in path.parts if part in labels}
 
     parts = {part for path in paths for part in path.parts}

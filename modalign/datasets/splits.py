@@ -159,7 +159,9 @@ def _carve(items: list[Item], notes: list[str]) -> tuple[list[Item], tuple[str, 
 def _take(groups: list[Group], size: int) -> tuple[list[int], list[Group]]:
     """The items of the first groups that make up about `size`, and the other groups."""
     room = max(MAX_OVERSHOOT * size, min(group.size for group in groups))
-    indices, rest, taken = [], [], 0
+    indices: list[int] = []
+    rest: list[Group] = []
+    taken = 0
     for position, group in enumerate(groups):
         # Two groups are left if possible: one for the other carved split, and one to train on.
         can_spare = not taken or len(rest) + len(groups) - position > 2

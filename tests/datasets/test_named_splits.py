@@ -181,6 +181,25 @@ def test_lists_of_held_out_files_leave_the_rest_to_train_on(tmp_path):
     assert splits_of(load_pairs(tmp_path)) == {0: "train", 1: "val", 2: "test"}
 
 
+def test_a_file_in_two_lists_is_reported_and_not_trained_on(tmp_path):
+    in_lists(tmp_path, ["train", "val", "test"])
+    write(tmp_path / "train.txt", "0.png\n2.png")
+    pairs = load_pairs(tmp_path)
+    assert splits_of(pairs)[2] == "test" and "two lists name them: 1 file" in pairs.notes[0]
+
+
+def test_a_list_written_on_another_machine(tmp_path):
+    in_lists(tmp_path, ["train", "val", "test"])
+    write(tmp_path / "test.txt", "D:\\photos\\2.png 7")
+    assert splits_of(load_pairs(tmp_path))[2] == "test"
+
+
+def test_a_column_of_origins_does_not_overrule_the_folders(tmp_path):
+    pictures_in(tmp_path, ["train", "test"])
+    write(tmp_path / "metadata.csv", "image,text,origin\ntrain/0.png,x,val2017\ntest/1.png,y,train2017")
+    assert splits_of(load_pairs(tmp_path)) == {0: "train", 1: "test"}
+
+
 def test_version_1_splits_ignore_what_it_did_not_know(tmp_path):
     values = ["train"] * 15 + ["test"] * 5
     pairs = load_pairs(table(tmp_path, "subset", values))

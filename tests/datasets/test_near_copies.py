@@ -51,6 +51,12 @@ def test_copies_move_together_and_are_never_merged(copies):
     assert len(homes(carved_as_in_version_1(pairs))) > 20
 
 
+def test_one_picture_in_half_of_the_rows_stays_in_train():
+    rows = [(encoded(photo(0), "JPEG", quality=50 + n), "copy") for n in range(30)]
+    pairs = load_pairs(rows + [(photo(seed), "other") for seed in range(1, 31)])
+    assert {item.split for item in pairs.items if item.captions == ("copy",)} == {"train"}
+
+
 def test_different_pictures_are_carved_as_in_version_1():
     pairs = load_pairs([(encoded(photo(seed)), "x") for seed in range(60)])
     assert pairs.fingerprint == carved_as_in_version_1(pairs).fingerprint

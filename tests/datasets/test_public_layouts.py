@@ -208,6 +208,33 @@ def test_a_backup_is_not_joined_to_its_original(tmp_path):
     assert captions_of(load_pairs(tmp_path)) == {0: ["new"]}
 
 
+@pytest.mark.parametrize("old", ["backup", "old", "v1"])
+def test_a_backup_does_not_stand_in_for_other_captions(tmp_path, old):
+    write_pictures(tmp_path, 1)
+    write(tmp_path / old / "metadata.csv", "file_name,text\n../0.png,stale")
+    write(tmp_path / "pairs.csv", "shot,words\n0.png,new")
+    with pytest.raises(ModalignError, match="'shot', 'words'"):
+        load_pairs(tmp_path)
+    write(tmp_path / "0.txt", "new")
+    assert captions_of(load_pairs(tmp_path)) == {0: ["new"]}
+
+
+def test_numbered_versions_are_not_parts(tmp_path):
+    write_pictures(tmp_path, 1)
+    for number in ("001", "002"):
+        write(tmp_path / f"pairs_{number}.csv", f"image,caption\n0.png,{number}")
+    with pytest.raises(ModalignError, match="several caption files"):
+        load_pairs(tmp_path)
+
+
+def test_a_text_file_of_any_name_is_read_if_it_names_the_media(tmp_path):
+    for n, folder in enumerate("ab"):
+        write(tmp_path / folder / f"{n}.png", picture(n))
+    write(tmp_path / "README.txt", "café".encode("cp1252"))
+    write(tmp_path / "words.txt", "My photos\n\na/0.png\ta dog\nb/1.png\ta cat")
+    assert captions_of(load_pairs(tmp_path)) == {0: ["a dog"], 1: ["a cat"]}
+
+
 def test_a_folder_for_each_class(tmp_path):
     for n, folder in enumerate(["train/train", "train/007.red_fox", "val/red_fox/images", "test/train"]):
         write(tmp_path / folder / f"{n}.png", picture(n))
@@ -292,6 +319,8 @@ def test_times_give_a_segment(tmp_path, header, cells):
     [
         ("start,end\ntalk.wav,x,soon,1", "no time in seconds"),
         ("start_sample,end_sample\ntalk.wav,x,0,1", "no time in seconds"),
+        ("start,end\ntalk.wav,x,,0.5", "'start' is empty"),
+        ("offset,duration\ntalk.wav,x,,0.5", "'offset' is empty"),
         ("start,end\ntalk.wav,x,1,0.5", "is no segment"),
         ("start,end\ntalk.wav,x,5,9", "outside the recording"),
         ("start\ntalk.wav,x,0\ntalk.wav,y,0.5", "several start times"),
@@ -301,6 +330,14 @@ def test_times_that_give_no_segment(tmp_path, rows, message):
     clip(tmp_path / "talk.wav", 0, seconds=1)
     with pytest.raises(ModalignError, match=message):
         load_pairs(write(tmp_path / "a.csv", f"audio,text,{rows}"))
+
+
+@pytest.mark.parametrize(
+    "rows", ["offset,duration\ntalk.wav,x,,1", "start_time,end_time\ntalk.wav,x,2020-01-01 10:00,"]
+)
+def test_times_that_only_describe_the_file(tmp_path, rows):
+    clip(tmp_path / "talk.wav", 0, seconds=1)
+    assert read(write(tmp_path / "a.csv", f"audio,text,{rows}")) == [("talk.wav", "x", "train")]
 
 
 def test_segments_of_one_recording_are_carved_together():

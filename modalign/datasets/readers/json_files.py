@@ -5,16 +5,47 @@ import re
 from pathlib import Path
 from typing import Any
 
+from modalign.datasets.limits import MAX_JSON_DEPTH
 from modalign.datasets.messages import counted, examples
 from modalign.datasets.modality import modality_of
 from modalign.datasets.options import ReadOptions
 from modalign.datasets.readers.columns import NotACaptionFile
 from modalign.datasets.readers.locating import Locator
 from modalign.datasets.readers.rows import Reading, Record, read_records
-from modalign.datasets.readers.text import numbered_lines, parse_json
+from modalign.datasets.readers.text import numbered_lines
 from modalign.errors import ModalignError
 
 _COCO_FOLDER = re.compile(r"(?:train|val|test)\d{4}")
+
+
+class WrittenNumber(float):
+    """A JSON number that keeps its spelling, so that the caption 1.50 does not become "1.5"."""
+
+    def __init__(self, spelling: str) -> None:
+        self.spelling = spelling
+
+    def __str__(self) -> str:
+        return self.spelling
+
+
+_DECODER = json.JSONDecoder(parse_float=WrittenNumber, strict=False)
+
+
+def parse_json(text: str) -> Any:
+    """Parse, or raise a ValueError that says what is wrong."""
+    too_deep = f"it nests deeper than the limit of {MAX_JSON_DEPTH} levels"
+    try:
+        document = _DECODER.decode(text)
+    except RecursionError:
+        raise ValueError(too_deep) from None
+    if text.count("[") + text.count("{") > MAX_JSON_DEPTH:
+        level = [document]
+        for _ in range(MAX_JSON_DEPTH):
+            children = (node.values() if isinstance(node, dict) else node for node in level)
+            level = [child for group in children for child in group if isinstance(child, dict | list)]
+        if level:
+            raise ValueError(too_deep)
+    return document
 
 
 def read_json(path: Path, text: str, options: ReadOptions) -> Reading:

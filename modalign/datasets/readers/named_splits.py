@@ -14,11 +14,10 @@ from modalign.datasets.messages import counted, examples
 from modalign.datasets.modality import modality_of
 from modalign.datasets.options import ReadOptions
 from modalign.datasets.readers.columns import normalise
-from modalign.datasets.readers.delimited import FLICKR_LAYOUT
 from modalign.datasets.readers.folders import CLASS_LAYOUT
 from modalign.datasets.readers.locating import path_parts
 from modalign.datasets.readers.rows import Reading, Row
-from modalign.datasets.readers.text import numbered_lines, read_text
+from modalign.datasets.readers.text import FLICKR_LAYOUT, numbered_lines, read_text
 from modalign.datasets.split_names import (
     HELD_OUT,
     PLAIN_NAMES,
@@ -38,18 +37,7 @@ _TRUTH = {
     **dict.fromkeys(("true", "yes", "y", "1", "1.0"), True),
     **dict.fromkeys(("false", "no", "n", "0", "0.0"), False),
 }
-_PURPOSE_COLUMNS = {
-    "usage",
-    "use",
-    "phase",
-    "stage",
-    "purpose",
-    "role",
-    "part",
-    "group",
-    "dataset",
-    "division",
-}
+_PURPOSE_COLUMN = re.compile("usage|use|phase|stage|purpose|role|part|group|dataset|division")
 _FOLD_FOLDER = re.compile(r"(fold|split|partition|subset)[\W_]*(\d+|[a-z])", re.IGNORECASE)
 _HELD_OUT_FOLDER = re.compile(
     r"unseen|query|gallery|probe|blind|challenge|benchmark|h[oe]ld.?back", re.IGNORECASE
@@ -68,15 +56,26 @@ def assign_splits(reading: Reading, options: ReadOptions) -> str | None:
     if options.ignores_splits:
         for row in reading.rows:
             row.split = None
+        reading.columns.pop("split", None)
         return None
 
     doubts: list[str] = []
     sources = ["the names of the data's parts"] if any(row.split for row in reading.rows) else []
-    if column := _from_chosen_column(reading.rows, chosen) or _from_other_column(reading, doubts):
+    columns = list(dict.fromkeys(column for row in reading.rows if row.caption for column in row.split_cells))
+    column = _from_chosen_column(reading.rows, chosen)
+    column = column or _from_other_column(reading, list(filter(is_split_column, columns)), doubts)
+    if (
+        not column
+        and not sources
+        and (other := _from_lists(reading, options) or _from_folders(reading, options, doubts))
+    ):
+        sources.append(other)
+    if not column and HELD_OUT.isdisjoint(row.split for row in reading.rows):
+        column = _from_other_column(reading, columns, doubts)  # Its values alone may give it away.
+    if column:
         reading.columns["split"] = reading.spellings[column]
         sources.insert(0, f"the column {reading.columns['split']!r}")
-    if not sources and (other := _from_lists(reading, options) or _from_folders(reading, options, doubts)):
-        sources.append(other)
+
     labels = {row.split for row in reading.rows if row.split}
     if doubts and HELD_OUT.isdisjoint(labels):
         raise ModalignError(f"{doubts[0]} {_REMEDY}")
@@ -134,15 +133,15 @@ def _judge_column(rows: list[Row], column: str) -> dict[str, str] | None:
     if holds_out and len(kinds) > 1 and labelled >= 0.5:
         # fastai's is_valid marks validation rows, and other tools' marks the usable ones.
         return labels if labelled == 1 and column not in ("valid", "is_valid") else None
-    partly = (column in _PURPOSE_COLUMNS and labelled >= 0.5) or (flag_label(column) and holds_out)
+    partly = (_PURPOSE_COLUMN.fullmatch(column) and labelled >= 0.5) or (flag_label(column) and holds_out)
     return None if partly and labelled < 1 else {}
 
 
-def _from_other_column(reading: Reading, doubts: list[str]) -> str | None:
-    """Take the column, under any name, whose values are splits."""
-    readable = [row for row in reading.rows if not row.problem]
+def _from_other_column(reading: Reading, columns: list[str], doubts: list[str]) -> str | None:
+    """Of these columns, take the one whose values are splits."""
+    readable = [row for row in reading.rows if row.caption]
     found = {}
-    for column in dict.fromkeys(column for row in readable for column in row.split_cells):
+    for column in columns:
         if labels := _judge_column(readable, column):
             found[column] = labels
         elif labels is None:
@@ -184,11 +183,10 @@ def _from_lists(reading: Reading, options: ReadOptions) -> str | None:
         for length in range(1, min(len(parts), LISTED_PARTS) + 1):
             by_ending.setdefault(tuple(parts[-length:]), []).append(row)
 
-    used, absent = {}, []
-    # A file that two lists name goes to the later split.
+    used, absent, twice = {}, [], set()
     for path in sorted(lists, key=lambda path: (lists[path] in HELD_OUT, lists[path] not in ("val", "dev"))):
         lines = numbered_lines(read_text(path, options.encoding))
-        listed = [_listed_rows(line, by_ending) for _, line in lines]
+        listed = [_listed_rows(line, path.parent, by_ending) for _, line in lines]
         if any(listed):
             used[path.name] = lists[path]
             absent += [
@@ -197,9 +195,16 @@ def _from_lists(reading: Reading, options: ReadOptions) -> str | None:
                 if not rows
             ]
         for row in (row for rows in listed for row in rows):
+            if row.split not in (None, lists[path]):
+                twice.add(str(_file_of(row)))
             row.split = lists[path]
     if not used:
         return None
+    if twice:
+        reading.notes.append(
+            f"Kept only in the later split, because two lists name them: {counted(len(twice), 'file')} "
+            f"({examples(sorted(twice))})."
+        )
 
     unlisted = [row for row in reading.rows if not row.split and row.media]
     if TRAINED_ON.isdisjoint(used.values()) and reading.layout != FLICKR_LAYOUT:
@@ -223,12 +228,16 @@ def _from_lists(reading: Reading, options: ReadOptions) -> str | None:
     return f"the lists {examples(list(used))}"
 
 
-def _listed_rows(line: str, by_ending: dict[tuple[str, ...], list[Row]]) -> list[Row]:
+def _listed_rows(line: str, folder: Path, by_ending: dict[tuple[str, ...], list[Row]]) -> list[Row]:
     """A line holds a path, a name or an id, and perhaps a class after it."""
     first = re.split(r"[\s,;|]", line.strip())[0].strip('"')
     for name in [line] if first.isdigit() else [line, first]:  # A number before others may be a log's epoch.
         parts = [part for part in path_parts(name) if part != "."]
         if rows := by_ending.get(tuple(parts[-LISTED_PARTS:])):
+            return rows
+        # A path on another machine still gives the file's name, if only one file has it.
+        rows, parent = by_ending.get(tuple(parts[-1:]), []), folder / "/".join(path_parts(name)[:-1])
+        if len(set(map(_file_of, rows))) == 1 and not os.path.isdir(parent):  # noqa: PTH112 (never raises)
             return rows
     return []
 
@@ -239,9 +248,9 @@ def _file_of(row: Row) -> Path | None:
     return whole.path if isinstance(whole, FileMedia) else None
 
 
-def _media_folders(rows: list[Row]) -> tuple[list[str | None], dict[str, tuple[str, ...]]]:
+def _media_folders(rows: list[Row]) -> tuple[list[str], dict[str, tuple[str, ...]]]:
     """Each row's folder, and each folder's parts below the one that holds all media, wherever that lies."""
-    of_row = [(path := _file_of(row)) and os.path.dirname(os.path.normpath(path)) for row in rows]  # noqa: PTH120 (faster than a Path)
+    of_row = [os.path.dirname(os.path.normpath(_file_of(row) or "")) for row in rows]  # noqa: PTH120 (faster)
     parts = {folder: Path(folder).parts for folder in set(of_row) if folder and Path(folder).is_dir()}
     shared = len(os.path.commonprefix(list(parts.values())))
     return of_row, {folder: path[shared:] for folder, path in parts.items()}
@@ -260,7 +269,7 @@ def _from_folders(reading: Reading, options: ReadOptions, doubts: list[str]) -> 
     }
     if found and all(found.values()):
         for row, folder in zip(reading.rows, of_row, strict=True):
-            row.split = found.get(folder or "")
+            row.split = found.get(folder)
         reading.notes.append("The splits are taken from the names of the media's folders.")
         return "the media's folders"
 
@@ -299,4 +308,4 @@ def _record_version_1_splits(rows: list[Row], column: str) -> None:
     if level := next(filter(all, zip(*names, strict=False)), None):
         splits = dict(zip(folders, level, strict=True))
         for row, folder in zip(rows, of_row, strict=True):
-            row.version_1_split = splits.get(folder or "")
+            row.version_1_split = splits.get(folder)

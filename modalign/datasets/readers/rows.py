@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from modalign.datasets.audio import Segment
+from modalign.datasets.audio import ALREADY_CUT_TOLERANCE, Segment
 from modalign.datasets.media import FileMedia, Media, as_media, is_stored_file
 from modalign.datasets.modality import detect_modality, modality_of
 from modalign.datasets.options import ReadOptions
@@ -28,6 +28,7 @@ from modalign.errors import ModalignError
 
 SAMPLED_RECORDS = 200
 AUDIOSET_CLIP_SECONDS = 10
+LENGTH_TOLERANCE = 1 + ALREADY_CUT_TOLERANCE
 _ID_NAME = re.compile(r"(^|_)(y?t|u|uu|img|image|coco)?id$|key|name$|file|path")
 _MEDIA_WORD = re.compile(r"image|img|photo|picture|audio_|sound|clip|file|youtube|ytid")
 _YOUTUBE_NAME = re.compile(r"youtube_?id|yt_?id")
@@ -197,14 +198,14 @@ def _name_in(value: Any) -> str | None:
     return str(value) if type(value) is int else None
 
 
-def _find_media(sample: list[Cells], columns: Columns, locator: Locator) -> dict[str, Lookup]:
+def _find_media(sample: Sequence[Cells], columns: Columns, locator: Locator) -> dict[str, Lookup]:
     """How to find each media column's files. If no column leads to any, take the one whose values do."""
     # Beside other media, a column of file names often only repeats their names: nothing is searched for it.
     lookups = {
         column: _look_up(sample if modality or len(columns.media) == 1 else [], column, modality, locator)
         for modality, column in columns.media.items()
     }
-    modalities = [modality for modality in columns.media if modality] or [None]
+    modalities: list[str | None] = [*filter(None, columns.media)] or [None]
     values = [cells.get(column) for cells in sample for column in lookups]
     lead_nowhere = all(_is_blank(value) or _name_in(value) for value in values) and not any(
         found.share for found in lookups.values()
@@ -222,16 +223,16 @@ def _find_media(sample: list[Cells], columns: Columns, locator: Locator) -> dict
     return lookups
 
 
-def _names_in(sample: list[Cells], column: str) -> list[str]:
+def _names_in(sample: Sequence[Cells], column: str) -> list[str]:
     return [name for cells in sample if (name := _name_in(cells.get(column)))]
 
 
-def _look_up(sample: list[Cells], column: str, modality: str | None, locator: Locator) -> Lookup:
+def _look_up(sample: Sequence[Cells], column: str, modality: str | None, locator: Locator) -> Lookup:
     return locator.lookup(_names_in(sample, column), modality, youtube=bool(_YOUTUBE_NAME.fullmatch(column)))
 
 
 def _best_media_column(
-    sample: list[Cells], candidates: list[str], modality: str | None, locator: Locator
+    sample: Sequence[Cells], candidates: list[str], modality: str | None, locator: Locator
 ) -> tuple[str, Lookup] | None:
     """The column that names the most files, unless another names as many other ones."""
     by_rank: dict[tuple[float, bool], list[tuple[str, Lookup]]] = {}
@@ -277,16 +278,19 @@ class _Segments:
         self.used = False
 
     def cut(self, sound: Media, cells: Cells) -> Media:
-        if "start" not in self.times:  # A duration alone only describes the file.
+        # A duration alone only describes the file, and a date says when it was recorded.
+        if "start" not in self.times or _DATE.match(_text(cells.get(self.times["start"]))):
             return sound
         start, end, length = (self._seconds(role, cells) for role in TIME_NAMES)
-        if start is None and end is None:
-            return sound
-        start = start or 0
+        if start is None:
+            # A manifest may give an offset only where a row is not its whole file.
+            if end is None and (length is None or _length(sound) <= LENGTH_TOLERANCE * length):
+                return sound
+            raise ModalignError(f"its {self.times['start']!r} is empty, so its segment is not known.")
         if end is None and length is not None:
             end = round(start + length, 9)
         if end is None and not self._reads_to_the_end():
-            if self.from_youtube and _length(sound) > 1.1 * AUDIOSET_CLIP_SECONDS:
+            if self.from_youtube and _length(sound) > LENGTH_TOLERANCE * AUDIOSET_CLIP_SECONDS:
                 end = start + AUDIOSET_CLIP_SECONDS
             elif self.lone_starts.setdefault(sound, start) != start:
                 raise ModalignError(f"{sound.name!r} has several start times, but no end times or durations.")
@@ -301,8 +305,6 @@ class _Segments:
 
     def _seconds(self, role: str, cells: Cells) -> float | None:
         if role not in self.times or _is_blank(value := cells.get(column := self.times[role])):
-            return None
-        if _DATE.match(_text(value)):  # When it was recorded.
             return None
         named = TIME_NAMES[role].fullmatch(column)
         unit = named and named["unit"]

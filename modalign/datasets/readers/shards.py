@@ -23,9 +23,10 @@ from modalign.datasets.readers.columns import (
     chosen_media_columns,
     normalise,
 )
+from modalign.datasets.readers.json_files import parse_json
 from modalign.datasets.readers.locating import Locator
 from modalign.datasets.readers.rows import Reading, Record, read_records
-from modalign.datasets.readers.text import GZIP_ERRORS, decode_text, numbered_lines, parse_json
+from modalign.datasets.readers.text import GZIP_ERRORS, decode_text, numbered_lines
 from modalign.datasets.split_names import is_split_column
 from modalign.errors import ModalignError
 from modalign.storage import cache_root
