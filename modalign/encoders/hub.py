@@ -171,7 +171,7 @@ def _fetch(name: str, revision: str | None, patterns: list[str]) -> Path:
 
     try:
         validate_repo_id(name)
-        note(f"Downloading {name}.")
+        note(f"Downloading {name}." if patterns == FILE_PATTERNS else f"Fetching files of {name}.")
         return _snapshot(name, revision, patterns, local_files_only=False)
     except errors.GatedRepoError as error:
         raise ModalignError(

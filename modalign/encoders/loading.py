@@ -80,10 +80,8 @@ def load_encoder(
             registered = ENCODERS[str(name)]
             encoder = registered.for_training(captions, **options) if captions else registered(**options)
         else:
-            loaded = isinstance(name, nn.Module)
-            checkpoint = LoadedCheckpoint(name, preprocessor) if loaded else Checkpoint(str(name), revision)
+            checkpoint = _open_checkpoint(name, modality, revision, preprocessor)
             name, wrapper = checkpoint.name, _wrapper_for(checkpoint, modality)
-            _check_modality(name, wrapper.modality, modality)
             encoder = wrapper(checkpoint, precision, device, frozen and not tune_layers, **options)
     except TypeError as error:
         if not options:
@@ -99,6 +97,16 @@ def load_encoder(
             )
         encoder = TunedVision(encoder, tune_layers, compute_dtype(precision, device))
     return encoder.to(device).eval()
+
+
+def _open_checkpoint(
+    name: str | Path | nn.Module, modality: str | None, revision: str | None, preprocessor: Any
+) -> Checkpoint:
+    if isinstance(name, nn.Module):
+        return LoadedCheckpoint(name, preprocessor)
+    if not Path(name).is_dir():  # Refuse an unsuitable model before its weights are downloaded.
+        _wrapper_for(Checkpoint(name, revision, weights=False), modality)
+    return Checkpoint(name, revision)
 
 
 def _check_modality(name: object, encodes: str, wanted: str | None) -> None:
@@ -164,6 +172,12 @@ def aligned_pair(checkpoint: Checkpoint) -> dict[str, EncoderSpec]:
 
 
 def _wrapper_for(checkpoint: Checkpoint, modality: str | None) -> Any:
+    wrapper = _wrapper_of_family(checkpoint, modality)
+    _check_modality(checkpoint.name, wrapper.modality, modality)
+    return wrapper
+
+
+def _wrapper_of_family(checkpoint: Checkpoint, modality: str | None) -> Any:
     from transformers import AutoModel
 
     from modalign.encoders.pretrained import audio, text, vision

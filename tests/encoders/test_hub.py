@@ -98,6 +98,12 @@ def test_a_failed_download_is_one_message(hub, fault, message):
     assert "\n" not in str(raised.value)
 
 
+def test_an_unsuitable_model_is_refused_before_its_weights_are_downloaded(hub):
+    with pytest.raises(ModalignError, match="encodes text"):
+        load_encoder(NAME, "image")
+    assert hub.paths and not [path for path in hub.paths if path.endswith(".safetensors")]
+
+
 def test_a_mistyped_folder_asks_nothing_of_the_network(hub, tmp_path, capsys):
     with pytest.raises(ModalignError, match="neither a folder nor a model"):
         load_encoder(tmp_path / "absent")

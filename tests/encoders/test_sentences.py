@@ -114,4 +114,16 @@ def test_a_module_that_we_cannot_follow_or_find_is_named(tmp_path):
         load(sentence_checkpoint(tmp_path / "a", {}, ["LSTM"]))
     shutil.rmtree(sentence_checkpoint(tmp_path / "b", {}) / "1_Pooling")
     with pytest.raises(ModalignError, match="lacks 1_Pooling"):
-        load(tmp_path / "b")
+        load(tmp_path / "b", sentence_modules=True)
+
+
+def test_without_its_pooling_file_a_checkpoint_gives_tokens_but_no_guessed_embedding(tmp_path):
+    assert load(sentence_checkpoint(tmp_path, {"pooling_mode": "max"})).settings() == {
+        "sentence_modules": True
+    }
+    shutil.rmtree(tmp_path / "1_Pooling")
+    encoder = load(tmp_path)
+    assert_close(encoder.encode(TEXTS).rows(), words_of())
+    assert encoder.settings() == {"sentence_modules": False}
+    with pytest.raises(ModalignError, match="pooling is unknown: .* lacks 1_Pooling"):
+        encoder.sentence_embedding(TEXTS)

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from modalign.encoders.hub import Checkpoint, LoadedCheckpoint, hash_folder
 from modalign.encoders.tokens import Tokens
 from modalign.errors import ModalignError
+from modalign.progress import note
 
 # In the order in which that library concatenates them, each with its flag in older checkpoints.
 POOLING_FLAGS = {
@@ -131,6 +132,18 @@ def _load_layer(kind: str, config_file: Path, weights_file: Path) -> nn.Module:
     linear = nn.Linear(config["in_features"], config["out_features"], config.get("bias", True), device="meta")
     nn.ModuleDict({"linear": linear}).load_state_dict(weights, assign=True)
     return nn.Sequential(linear.float(), getattr(nn, activation)())
+
+
+def missing_pooling(checkpoint: Checkpoint) -> str | None:
+    """Why the pooling file cannot be had. A copy of the top folder alone lacks it, yet gives good tokens."""
+    try:
+        for module in read_settings(checkpoint, "modules.json"):
+            if module["type"].endswith(".Pooling"):
+                checkpoint.file(f"{module['path']}/config.json")
+    except ModalignError as error:
+        note(f"{checkpoint.name} is read as its bare transformer, since its pooling file is not at hand.")
+        return str(error)
+    return None
 
 
 def declared_prompt(checkpoint: Checkpoint, name: str | None) -> str:

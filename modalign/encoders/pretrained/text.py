@@ -9,7 +9,12 @@ import transformers
 from torch import Tensor
 
 from modalign.encoders.pretrained.base import PretrainedEncoder, only_set, side_by_side
-from modalign.encoders.pretrained.sentences import SentenceHead, declared_prompt, read_settings
+from modalign.encoders.pretrained.sentences import (
+    SentenceHead,
+    declared_prompt,
+    missing_pooling,
+    read_settings,
+)
 from modalign.encoders.text import TokenizingEncoder
 from modalign.encoders.tokens import Tokens
 from modalign.errors import ModalignError
@@ -25,6 +30,7 @@ class PretrainedText(PretrainedEncoder, TokenizingEncoder):
         prefix: Put before every text, such as e5's "query: ". By default, the checkpoint's default prompt.
         prompt_name: Use another of the prompts that the checkpoint declares.
         sentence_modules: False reads a sentence-transformers checkpoint as its bare transformer.
+            By default, so is one whose pooling file cannot be had; True makes that an error.
     """
 
     trial_inputs = 2
@@ -35,7 +41,7 @@ class PretrainedText(PretrainedEncoder, TokenizingEncoder):
         *arguments: Any,
         prefix: str | None = None,
         prompt_name: str | None = None,
-        sentence_modules: bool = True,
+        sentence_modules: bool | None = None,
         **options: Any,
     ) -> None:
         if not isinstance(prefix, str | None) or (prefix is not None and prompt_name is not None):
@@ -47,6 +53,10 @@ class PretrainedText(PretrainedEncoder, TokenizingEncoder):
         model = self.load_tower(dtype)
         settings = read_settings(self.checkpoint, "sentence_bert_config.json")
         self._load_tokenizer(model, settings.get("max_seq_length"))
+        self.missing_pooling = None
+        if self.sentence_modules is None:
+            self.missing_pooling = missing_pooling(self.checkpoint)
+            self.sentence_modules = not self.missing_pooling
         self.lowercase = self.sentence_modules and bool(settings.get("do_lower_case"))
         if self.prefix is None and (self.sentence_modules or self.prompt_name):
             self.prefix = declared_prompt(self.checkpoint, self.prompt_name)
@@ -99,7 +109,10 @@ class PretrainedText(PretrainedEncoder, TokenizingEncoder):
         )
 
     def settings(self) -> dict[str, Any]:
-        return only_set(prefix=self.prefix) if self.prompt_name is None else {}
+        settings = only_set(prefix=self.prefix) if self.prompt_name is None else {}
+        if self.missing_pooling or self.head.leads or self.lowercase:  # Later loads must read it alike.
+            settings["sentence_modules"] = self.sentence_modules
+        return settings
 
     def save_preprocessing(self, folder: Path) -> dict[str, Any]:
         self.tokenizer.save_pretrained(folder)
@@ -119,7 +132,8 @@ class PretrainedText(PretrainedEncoder, TokenizingEncoder):
         """Ids [B, N] -> Tokens [B, N, D]."""
         if not self.reads_padding or torch.compiler.is_exporting():
             return self.head(Tokens(self._run(self._padded(inputs, mask), mask), mask))
-        lengths, rows = mask.sum(1), {}
+        lengths = mask.sum(1)
+        rows: dict[int, Tensor] = {}
         for length in lengths.unique().tolist():
             members = (lengths == length).nonzero()[:, 0]
             rows |= dict(
@@ -137,6 +151,8 @@ class PretrainedText(PretrainedEncoder, TokenizingEncoder):
 
         Where the checkpoint declares no pooling, it is the mean. An aligned tower gives its embedding.
         """
+        if self.missing_pooling:
+            raise ModalignError(f"The pooling is unknown: {self.missing_pooling}")
         tokens = texts if isinstance(texts, Tokens) else self.encode(texts)
         if not len(tokens.values):
             return tokens.mean()

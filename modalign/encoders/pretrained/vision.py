@@ -132,7 +132,8 @@ class PretrainedVision(PretrainedEncoder):
     def prepare(self, raw: Any) -> Tensor:
         picture = load_image(raw, min_side=self.decode_side)
         if self.resizes_first:
-            return self.normalise(picture.resize(self.input_size[::-1], self.resample))
+            height, width = self.input_size
+            return self.normalise(picture.resize((width, height), self.resample))
         return self._process(_middle_of_strip(picture) if self.crop and self.cuts_strips else picture)
 
     @property
@@ -147,7 +148,7 @@ class PretrainedVision(PretrainedEncoder):
         return self.processor([picture], return_tensors="pt", **steps)["pixel_values"][0]
 
     def save_preprocessing(self, folder: Path) -> dict[str, Any]:
-        settings = {
+        settings: dict[str, Any] = {
             "kind": "image-processor",
             "max_aspect": MAX_CROPPED_ASPECT if self.crop and self.cuts_strips else None,
         }
