@@ -16,8 +16,8 @@ if TYPE_CHECKING:
     from modalign.indexing import Index, index, search
     from modalign.models.folder import load
     from modalign.models.model import Model
-    from modalign.training.commands import train
-    from modalign.training.evaluate import evaluate
+    from modalign.training.evaluation import evaluate
+    from modalign.training.trial import train
 
 __all__ = [
     "Index",
@@ -38,14 +38,14 @@ _HOMES = {
     "Index": ("indexing", "Index"),
     "Model": ("models.model", "Model"),
     "compare": ("comparison.protocol", "compare"),
-    "evaluate": ("training.evaluate", "evaluate"),
+    "evaluate": ("training.evaluation", "evaluate"),
     "explain": ("explanation", "explain"),
     "export": ("exporting", "export"),
     "index": ("indexing", "index"),
     "inspect": ("datasets", "inspect_data"),
     "load": ("models.folder", "load"),
     "search": ("indexing", "search"),
-    "train": ("training.commands", "train"),
+    "train": ("training.trial", "train"),
 }
 
 

@@ -21,7 +21,6 @@ PRESETS: dict[str, dict[str, Any]] = {
         "image_encoder": "facebook/dinov2-base",
         "text_encoder": "sentence-transformers/all-mpnet-base-v2",
         "audio_encoder": "openai/whisper-base",
-        "rerank": True,
     },
     "best": {
         "image_encoder": "google/siglip2-base-patch16-224",
@@ -44,11 +43,12 @@ class Settings(ReadOptions):
     Args:
         data: A caption file or its folder; or `scenes` or `scenes-joint`, which are generated.
         out: The folder to write to. The same command on the same folder resumes.
-        preset: `fast` (default): small frozen encoders. `accurate`: larger ones, and re-ranking.
+        preset: `fast` (default): small frozen encoders. `accurate`: larger ones.
             `best`: an already aligned pair. `tiny` (default for the scenes): our own, from random weights.
-        objective: `retrieval` or `caption`.
+        objective: `retrieval`, `caption` or a registered name.
         fusion: For `train`: converter, perceiver, converter-linear, pool, cca or a registered name.
         methods: For `compare`: the fusions to compare. By default, both strategies and the controls.
+        baseline: For `compare`: an aligned model, such as SigLIP, to score untrained on the same split.
         seeds: For `compare`: how many seeds to train each method with.
         seed: The (first) random seed.
         tokens: How many tokens the fusion gives. `compare` sweeps over a list such as 1,4,16,64.
@@ -59,11 +59,14 @@ class Settings(ReadOptions):
         encoder_options: Constructor arguments by modality, such as {"image": {"patch_size": 8}}.
         fusion_options: Constructor arguments by fusion, such as {"perceiver": {"layers": 3}}.
         tune_layers: Train this many last layers of a pretrained picture encoder.
-        language_model: The frozen model that writes captions: an id, a folder or `scratch`.
-        prompt: Text for the language model, with a placeholder such as <image> for each medium.
-        beams: The beam width for scoring captions; 1 is greedy.
-        init_from: A trained model whose fusion weights to start from; for `compare`, a comparison.
-        start: What a retrieval model equals at step 0: `aligned`, `cca` or `random`. By default, the
+        language_model: The model that writes captions: an id, a folder or `scratch`.
+        lora_rank: The rank of the adapters on the language model. 0 leaves it frozen.
+        word_warm_up: First train the fusion to point at the embeddings of the captions' words.
+        prompt: Text for the language model, with a placeholder such as <image> for each modality.
+        beams: The beam width that the model writes with; 1 is greedy.
+        length_penalty: A beam's log-probability is divided by its length to this power.
+        init_from: A trained model to continue from, or whose fusion to take; for `compare`, a comparison.
+        start: How a retrieval model begins: `aligned`, `teacher`, `cca` or `random`. By default, the
             first of these that the encoders allow.
         rerank: Also train a token-level head that re-orders the top candidates.
         output_dim: The width of fused tokens in retrieval. For captions it is the language model's.
@@ -81,9 +84,10 @@ class Settings(ReadOptions):
     data: str = "scenes"
     out: str | None = None
     preset: Literal["fast", "accurate", "best", "tiny"] = "fast"
-    objective: Literal["retrieval", "caption"] = "retrieval"
+    objective: str = "retrieval"
     fusion: str = "perceiver"
     methods: tuple[str, ...] = ()
+    baseline: str | None = None
     seeds: int = 3
     seed: int = 0
     tokens: tuple[int, ...] = (16,)
@@ -95,10 +99,13 @@ class Settings(ReadOptions):
     fusion_options: dict[str, dict[str, Any]] = field(default_factory=dict)
     tune_layers: int = 0
     language_model: str = "HuggingFaceTB/SmolLM2-135M"
+    lora_rank: int = 16
+    word_warm_up: bool = True
     prompt: str | None = None
-    beams: int = 1
+    beams: int = 3
+    length_penalty: float = 1.0
     init_from: str | None = None
-    start: Literal["aligned", "cca", "random"] | None = None
+    start: Literal["aligned", "teacher", "cca", "random"] | None = None
     rerank: bool = False
     output_dim: int = 576
     embedding_dim: int = 256
@@ -118,8 +125,10 @@ class Settings(ReadOptions):
             numbers = value if isinstance(value, tuple) else () if value is None else (value,)
             if not all(0 < number < float("inf") for number in numbers) or (name == "tokens" and not value):
                 raise ValueError(f"{flag(name)} must be above 0")
-        if not 0 <= (self.dropout or 0) < 1 or self.seed < 0 or self.tune_layers < 0:
-            raise ValueError("--dropout must be from 0 to below 1, and --seed and --tune-layers at least 0")
+        if not 0 <= (self.dropout or 0) < 1 or min(self.seed, self.tune_layers, self.lora_rank) < 0:
+            raise ValueError(
+                "--dropout must be from 0 to below 1, and --seed, --tune-layers and --lora-rank at least 0"
+            )
 
     @property
     def read_options(self) -> dict[str, Any]:

@@ -174,6 +174,14 @@ def read_versioned(source: Path, kind: str, migrate: Migration | None = None) ->
         raise ModalignError(f"{source} is damaged: {error!r}") from error
 
 
+def stored_version(source: Path) -> object:
+    """The format version in a file's stamp, or None where it has none."""
+    try:
+        return json.loads(source.read_bytes()).get("format_version")
+    except (OSError, ValueError, AttributeError, RecursionError):
+        return None
+
+
 def check_version(source: Path, version: object) -> None:
     if version not in range(OLDEST_FORMAT_VERSION, FORMAT_VERSION + 1):
         raise ModalignError(

@@ -21,7 +21,7 @@ from torch import Tensor
 import modalign
 from modalign.datasets import load_pairs
 from modalign.encoders import Encoder, Tokens, register_encoder
-from modalign.training.corpus import Corpus
+from modalign.features.dataset import FeatureDataset
 
 TOKENS, WIDTH, CODE = 64, 128, 8
 
@@ -90,7 +90,7 @@ with tempfile.TemporaryDirectory() as name:
     with stage("reading"):
         pairs = load_pairs(folder / "pairs.csv", media_columns={"signal": "signal"})
     with stage("caching"):
-        Corpus.encode(pairs.items, {"signal": Signal(), "text": Numbers()})
+        FeatureDataset.encode(pairs.items, {"signal": Signal(), "text": Numbers()}, torch.device("cpu"))
     with stage("training"):
         encoders = {"signal": "signal", "text": "numbers"}
         model = modalign.train(pairs, encoders=encoders, fusion="converter", epochs=1, out=folder / "model")

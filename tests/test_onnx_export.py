@@ -18,7 +18,7 @@ from modalign.encoders import Encoder, Tokens, load_encoder
 from modalign.encoders.base import ENCODERS
 from modalign.encoders.loading import describe_encoder
 from modalign.errors import ModalignError
-from modalign.models.model import Model
+from modalign.models.model import build_model
 from modalign.models.spec import LanguageSpec, ModelSpec
 from tests.encoders.samples import RATE, SAMPLES, noise, picture, tiny_encoder
 from tests.tiny_checkpoints import tiny_checkpoint
@@ -51,7 +51,7 @@ def untrained(fusion, captions=False, precision="float32", **names):
     }
     language = LanguageSpec({}, embedding_scale=0.5, max_new_tokens=32) if captions else None
     spec = ModelSpec(encoders, fusion, "random", 16, 24, 4, language=language)
-    return Model(spec, torch.device("cpu"), precision)
+    return build_model(spec, torch.device("cpu"), precision)
 
 
 @pytest.fixture(scope="module")
@@ -129,8 +129,8 @@ def test_a_caption_model_gives_its_prefix_in_float32_whatever_it_was_loaded_in(t
     modalign.export(rounded, tmp_path)
     assert tower.model.dtype == torch.bfloat16
 
-    model = Model(rounded.spec, torch.device("cpu"), "float32")
-    model.alignment = rounded.alignment
+    model = build_model(rounded.spec, torch.device("cpu"), "float32")
+    model.network.load_state_dict(rounded.network.state_dict(), strict=False)
     settings = json.loads((tmp_path / "export.json").read_text())["preprocessing"]["image"]
     size, resample = settings["size"][::-1], Image.Resampling[settings["resample"].upper()]
     resized = [picture.resize(size, resample) for picture in PICTURES]

@@ -5,7 +5,7 @@ from dataclasses import asdict
 from typing import Any
 
 import modalign
-from modalign.cli.tables import comparison_table, evaluation_table, print_table
+from modalign.cli.tables import comparison_table, evaluation_summary, evaluation_table, print_table
 from modalign.datasets import describe, modality_of
 from modalign.datasets.messages import printable
 from modalign.errors import ModalignError
@@ -17,7 +17,13 @@ def compare(**settings: Any) -> None:
     """Train both strategies and the controls, and report which is better and at what cost."""
     if results := modalign.compare(**settings):  # Under torchrun, only the first process has them.
         print_table(comparison_table(results))
-        print(results["verdict"], *results["caveats"], f"Report: {results['folder']}/report.html", sep="\n")
+        print(
+            results["advice"],
+            results["verdict"],
+            *results["caveats"],
+            f"Report: {results['folder']}/report.html",
+            sep="\n",
+        )
 
 
 def train(config: str | None, **settings: Any) -> None:
@@ -39,6 +45,7 @@ def evaluate(as_json: bool, **arguments: Any) -> None:
         print(json.dumps(figures, indent=2))
     else:
         print_table(evaluation_table(figures))
+        print(evaluation_summary(figures))
 
 
 def inspect(path: str, as_json: bool, **options: Any) -> None:

@@ -36,7 +36,7 @@ def build_parser() -> argparse.ArgumentParser:
             added.add_argument("--json", dest="as_json", action="store_true", help="Print JSON.")
         return added
 
-    for run, omitted in ((commands.compare, ["fusion"]), (commands.train, ["methods", "seeds", "beams"])):
+    for run, omitted in ((commands.compare, ["fusion"]), (commands.train, ["methods", "seeds", "baseline"])):
         training = command(run)
         training.add_argument("--config", metavar="FILE", help="A YAML file of settings. Flags override it.")
         add_flags(training, Settings, omit=omitted)
@@ -44,8 +44,10 @@ def build_parser() -> argparse.ArgumentParser:
     evaluate = command(commands.evaluate, prints_json=True)
     evaluate.add_argument("model", metavar="MODEL", help=MODEL_HELP)
     evaluate.add_argument("--data", required=True, metavar="PATH", help="A caption file or its folder.")
-    evaluate.add_argument("--split", default="test", help="train, val, test (default) or all.")
-    evaluate.add_argument("--beams", type=int, default=1, help="The beam width, for a caption model.")
+    evaluate.add_argument(
+        "--split", help="train, val, test or all. Default: test or, if the data names no splits, all."
+    )
+    evaluate.add_argument("--beams", type=int, help="The beam width. Default: the caption model's own.")
     add_flags(evaluate, Settings, only=HARDWARE)
     add_flags(evaluate, ReadOptions)
 
@@ -81,7 +83,7 @@ def build_parser() -> argparse.ArgumentParser:
     caption.add_argument("model", metavar="MODEL", help=MODEL_HELP)
     caption.add_argument("files", metavar="FILE", nargs="+", help="Pictures or sounds.")
     caption.add_argument("--prompt", help="Text with a placeholder, such as '<image> A photo of'.")
-    caption.add_argument("--beams", type=int, default=1, help="The beam width. Default: 1, which is greedy.")
+    caption.add_argument("--beams", type=int, help="The beam width; 1 is greedy. Default: the model's own.")
     caption.add_argument(
         "--max-new-tokens", type=int, metavar="N", help="Default: enough for the longest training caption."
     )

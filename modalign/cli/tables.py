@@ -17,7 +17,7 @@ def comparison_table(results: dict[str, Any]) -> Rows:
     for name, method in swept + others:
         low, high = method["intervals"][metric]
         if metric == "cider":
-            figures = [f"{method['bleu4']:.1f}", f"{method['loss']:.3f}"]
+            figures = [f"{method['bleu4']:.1f}", f"{method['loss']:.3f}" if "loss" in method else ""]
         else:
             figures = [
                 f"{method[direction]['R@1']:.1f}" for direction in (f"{view}_to_text", f"text_to_{view}")
@@ -42,6 +42,12 @@ def evaluation_table(figures: dict[str, Any]) -> Rows:
         if "_to_" in direction
     ]
     return [["direction, rule", "R@1", "R@5", "R@10", "median rank"], *body]
+
+
+def evaluation_summary(figures: dict[str, Any]) -> str:
+    recall = f"Mean recall {figures['mean_recall']:.1f} on" if "mean_recall" in figures else "Scored"
+    split = "all that are new to the model" if figures["split"] == "all" else f"the {figures['split']} split"
+    return f"{recall} {figures['items']:,} items with {figures['captions']:,} captions: {split}."
 
 
 def print_table(rows: Rows) -> None:

@@ -18,6 +18,7 @@ COLOURS = {
     "pool": "#6b7686",
     "cca": "#b3bac5",
     "zero-shot": "#1c2330",
+    "lookup": "#6b7686",
 }
 SPARE_COLOURS = ("#169873", "#b5519c", "#a38a00", "#7a5230")
 MUTED, GRID = "#5d6777", "#e8ebf0"
@@ -33,7 +34,7 @@ def curve_charts(results: Results, colours: dict[str, str]) -> dict[str, str]:
     curves = [(name, curve) for name, row in results["methods"].items() for curve in row["curves"]]
     if not curves:
         return {}
-    validation = METRIC_NAMES["mean_recall" if results["objective"] == "retrieval" else "loss"]
+    validation = METRIC_NAMES["mean_recall" if results["metric"] == "mean_recall" else "loss"]
     charts = {}
     for key, title, label in (("validation", "Validation", validation), ("loss", "Training", "loss")):
         figure, axes = _chart("epoch", label)

@@ -1,175 +1,202 @@
 """`modalign.compare`: every method gets the same data, batches, steps, loss and seeds."""
 
 import json
-import shlex
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from modalign import distributed
-from modalign.comparison.costs import measure_costs
 from modalign.comparison.examples import choose_examples
+from modalign.comparison.lookup import Lookup
 from modalign.comparison.report import write_report
-from modalign.comparison.tables import Run, differences, method_row
-from modalign.comparison.verdict import caveats, verdict
-from modalign.datasets.items import SPLITS
+from modalign.comparison.results import Run, assemble_results, measure_costs, pool_folds
+from modalign.comparison.verdict import BESIDE_CCA, SMALL_TEST_SPLIT
+from modalign.datasets.splits import folds
+from modalign.encoders import check_readable
 from modalign.errors import ModalignError
-from modalign.evaluation import chance_recall
-from modalign.hardware import choose_device, describe_hardware
+from modalign.features.dataset import FeatureDataset
+from modalign.models.folder import load
+from modalign.models.model import RetrievalModel
 from modalign.models.spec import CLOSED_FORM, STRATEGIES, ModelSpec
 from modalign.progress import note
-from modalign.settings import Settings, flag, resolve_settings
+from modalign.settings import Config, Settings
 from modalign.storage import write_text
-from modalign.training.commands import open_run, settings_and_pairs
-from modalign.training.seeding import own_random_state
-from modalign.training.specs import is_aligned_pair
-from modalign.training.testing import score
-from modalign.training.trial import Trial, run_trial
-from modalign.training.tuning import choose_rate
-from modalign.training.workbench import Workbench
+from modalign.training.evaluation import score
+from modalign.training.experiment import Experiment
+from modalign.training.run import claim_run, start_experiment, unseen_by
+from modalign.training.trial import Trial, run_trial, search_learning_rate
 
 CONTROLS = ("converter-linear", "pool", "cca")
 WITHOUT_BUDGET = ("converter-linear", "pool", *CLOSED_FORM)
+FOLDS = 5
+
+Key = tuple[str, int]  # A method and its token budget.
 
 
-def compare(data: Any = None, *, config: str | Path | None = None, **settings: Any) -> dict[str, Any]:
+def compare(data: Any = None, *, config: Config = None, **settings: Any) -> dict[str, Any]:
     """Train and score each method, write the report and the models to `out`, and return the results.
 
     `data` is whatever `load_pairs` takes. `settings` are the fields of `Settings`. The same call
     again resumes.
     """
-    resolved, pairs = settings_and_pairs(data, config, settings)
-    if len(pairs.split("test")) < 2:
-        raise ModalignError(f"A comparison needs at least two test items, but the data is {pairs}.")
-    with own_random_state(choose_device(resolved.device)):
-        bench = Workbench(resolved, pairs)
-        budgets = sorted(set(resolved.tokens))
-        main_budget = min(budgets, key=lambda budget: abs(budget - Settings.tokens[0]))
-        specs = {
-            (method, budget): bench.spec(method, budget)
-            for method in _methods(bench)
-            for budget in ([main_budget] if method in WITHOUT_BUDGET else budgets)
-        }
-        with open_run(bench, "compare", Path(pairs.name).stem) as folder:
-            trials = {
-                key: _train_seeds(bench, spec, folder, key[1] == main_budget) for key, spec in specs.items()
-            }
-            if distributed.world_size() > 1:
-                bench.corpus("test")  # All processes share its encoding.
+    with start_experiment("compare", data, config, settings) as experiment:
+        comparison = Comparison(experiment)
+        with claim_run("compare", experiment) as folder:
+            comparison.train(folder)
             if distributed.rank():
                 return {}
-            # Only now, with every choice made, is the test split touched.
-            test = bench.corpus("test")
-            runs: dict[int, dict[str, list[Run]]] = {budget: {} for budget in budgets}
-            for (method, budget), seeds in trials.items():
-                runs[budget][method] = [_scored(bench, trial) for trial in seeds]
-            results = _results(bench, runs, main_budget, folder)
+            # Only now, with every choice made, is the test split scored.
+            runs = comparison.test()
+            results = assemble_results(experiment, runs, comparison.main_budget, comparison.folds, folder)
             write_text(folder / "results.json", json.dumps(results, indent=2) + "\n")
-            write_report(folder / "report.html", results, choose_examples(runs[main_budget], test))
+            first_seeds = {method: seeds[0] for method, seeds in runs[comparison.main_budget].items()}
+            write_report(folder / "report.html", results, choose_examples(first_seeds))
             return results
 
 
-def _methods(bench: Workbench) -> list[str]:
-    methods = bench.settings.methods
-    if bench.language_model:  # The language model is the cost, and the control is the wrong media.
-        return list(dict.fromkeys(methods or STRATEGIES))
-    zero_shot = ["zero-shot"] if is_aligned_pair(bench.encoder_specs) else []
-    return list(dict.fromkeys([*(methods or (*STRATEGIES, *CONTROLS)), *zero_shot]))
+class Comparison:
+    """Building one checks all that can be checked before the long work."""
+
+    def __init__(self, experiment: Experiment) -> None:
+        self.experiment, settings, pairs = experiment, experiment.settings, experiment.pairs
+        if len(pairs.split("test")) < 2:
+            raise ModalignError(f"A comparison needs at least two test items, but the data is {pairs}.")
+        self.budgets = sorted(set(settings.tokens))
+        self.main_budget = min(self.budgets, key=lambda budget: abs(budget - Settings.tokens[0]))
+        self.keys = [
+            (method, budget)
+            for method in self._methods()
+            for budget in ([self.main_budget] if method in WITHOUT_BUDGET else self.budgets)
+        ]
+        for key in self.keys:
+            _spec(experiment, *key)
+        self.lookup = Lookup(experiment) if experiment.language else None
+        self.baseline = _load_baseline(experiment) if settings.baseline else None
+        self.folds = _folds(experiment)
+        self.trials: dict[Key, list[Trial]] = {}
+        self.fold_trials: dict[Key, list[Trial]] = {}
+
+    def _methods(self) -> list[str]:
+        experiment, methods = self.experiment, self.experiment.settings.methods
+        if experiment.language:
+            return [method for method in dict.fromkeys(methods or STRATEGIES) if method != "lookup"]
+        zero_shot = ["zero-shot"] if experiment.is_aligned_pair else []
+        return list(dict.fromkeys([*(methods or (*STRATEGIES, *CONTROLS)), *zero_shot]))
+
+    def train(self, folder: Path) -> None:
+        for key in self.keys:
+            self._train_method(folder, *key)
+        if self.lookup:
+            self.trials["lookup", self.main_budget] = [self.lookup.train(folder / "lookup", self.main_budget)]
+        if distributed.world_size() > 1:  # All processes share the encoding.
+            for experiment in (
+                self.experiment,
+                *self.folds,
+                *([self.lookup.experiment] if self.lookup else []),
+            ):
+                for split in ("train", "val", "test"):
+                    experiment.dataset(split)
+
+    def _train_method(self, folder: Path, method: str, budget: int) -> None:
+        settings, spec = self.experiment.settings, _spec(self.experiment, method, budget)
+        name = f"{method}-tokens{spec.num_tokens}"
+        rate = search_learning_rate(self.experiment, spec, folder / "trials", name)
+
+        def trained(experiment: Experiment, seed: int, label: str, place: Path | None = None) -> Trial:
+            place = place or folder / "trials" / f"{name}-{label.replace(' ', '')}"
+            trial = run_trial(experiment, _spec(experiment, method, budget), seed, place, rate)
+            validation = (
+                f", validation {trial.record['validation']:.2f}" if "validation" in trial.record else ""
+            )
+            note(f"{method}, {label}: {trial.record['seconds']:.0f} s{validation}")
+            return trial
+
+        seeds = range(
+            settings.seed, settings.seed + (1 if method in CLOSED_FORM or self.folds else settings.seeds)
+        )
+        saved = {settings.seed: folder / method} if budget == self.main_budget else {}
+        self.trials[method, budget] = [
+            trained(self.experiment, seed, f"seed {seed}", saved.get(seed)) for seed in seeds
+        ]
+        self.fold_trials[method, budget] = [
+            trained(fold, settings.seed + number, f"fold {number}")
+            for number, fold in enumerate(self.folds, 1)
+        ]
+
+    def test(self) -> dict[int, dict[str, list[Run]]]:
+        """Each method's runs, by token budget."""
+        runs: dict[int, dict[str, list[Run]]] = {budget: {} for budget in self.budgets}
+        for (method, budget), trials in self.trials.items():
+            if method == "lookup" and self.lookup:
+                test = self.lookup.experiment.dataset("test")
+                scores = self.lookup.score(trials[0].model)
+                runs[budget][method] = [Run(trials[0], test, scores, measure_costs(trials[0].model, test))]
+                continue
+            in_folds = map(_scored, self.folds, self.fold_trials[method, budget])
+            seeds = [_scored(self.experiment, trial) for trial in trials]
+            runs[budget][method] = [pool_folds(seeds[0], list(in_folds))] if self.folds else seeds
+        if self.baseline:
+            main = runs[self.main_budget]
+            own, *in_folds = (_score_baseline(self.baseline, each) for each in (self.experiment, *self.folds))
+            main["baseline" if "zero-shot" in main else "zero-shot"] = [
+                pool_folds(own, in_folds) if in_folds else own
+            ]
+        return runs
 
 
-def _train_seeds(bench: Workbench, spec: ModelSpec, folder: Path, main: bool) -> list[Trial]:
-    settings = bench.settings
-    closed_form = spec.fusion in CLOSED_FORM
-    rate = choose_rate(bench, spec, folder / "trials")
-    trials: list[Trial] = []
-    for seed in range(settings.seed, settings.seed + (1 if closed_form else settings.seeds)):
-        other = folder / "trials" / f"{spec.fusion}-tokens{spec.num_tokens}-seed{seed}"
-        place = folder / spec.fusion if main and not trials else other
-        trials.append(run_trial(bench, spec, seed, place, rate))
-        record = trials[-1].record
-        validation = f", validation {record['validation']:.2f}" if "validation" in record else ""
-        note(f"{spec.fusion}, seed {seed}: {record['seconds']:.0f} s{validation}")
-    return trials
+def _spec(experiment: Experiment, method: str, budget: int) -> ModelSpec:
+    fusion = method.removesuffix(BESIDE_CCA)
+    return experiment.spec(fusion, budget, "cca" if fusion != method else None)
 
 
-def _scored(bench: Workbench, trial: Trial) -> Run:
-    test = bench.corpus("test")
-    run = Run(trial, score(trial.model, test, bench.settings.beams), measure_costs(trial.model, test))
-    trial.model.towers = bench.frozen_towers  # A trained tower can be large, and loads again if needed.
+def _scored(experiment: Experiment, trial: Trial) -> Run:
+    model, test = trial.model, experiment.dataset("test")
+    model.load_towers()
+    run = Run(trial, test, score(model, test), measure_costs(model, test))
+    for name in set(model.towers) - set(experiment.frozen_towers):
+        del model.towers[name]  # A trained tower can be large, and loads again if needed.
     return run
 
 
-def _results(
-    bench: Workbench, runs: dict[int, dict[str, list[Run]]], main_budget: int, folder: Path
-) -> dict[str, Any]:
-    settings, pairs, test = bench.settings, bench.pairs, bench.corpus("test")
-    metric = "cider" if bench.language_model else "mean_recall"
-
-    def table(by_method: dict[str, list[Run]]) -> dict[str, Any]:
-        rows = {method: method_row(seeds) for method, seeds in by_method.items()}
-        return {"methods": rows, "differences": differences(by_method, metric)}
-
-    main = table(runs[main_budget])
-    swept = [method for method in runs[main_budget] if method not in WITHOUT_BUDGET and len(runs) > 1]
-    sweep = [
-        {"tokens": budget, **table({method: by_method[method] for method in swept})}
-        for budget, by_method in runs.items()
-        if swept
-    ]
-    views = list(next(iter(main["methods"].values()))["by_view"])
-    towers = {modality: spec.name for modality, spec in bench.encoder_specs.items()}
-    results: dict[str, Any] = {
-        "objective": settings.objective,
-        "metric": metric,
-        "view": views[0],
-        "views": views,
-        "start": None if bench.language_model else bench.start,
-        "chance": None if bench.language_model else chance_recall(test.links),
-        "seeds": list(range(settings.seed, settings.seed + settings.seeds)),
-        "command": repeat_command(settings),
-        "folder": str(folder),
-        "settings": asdict(settings) | _recipe_settings(bench),
-        "hardware": describe_hardware(bench.device),
-        "encoders": towers | ({"language model": settings.language_model} if bench.language_model else {}),
-        "data": {
-            "name": pairs.name,
-            "synthetic": pairs.synthetic,
-            "items": {split: len(pairs.split(split)) for split in SPLITS},
-            "captions": {split: sum(len(item.captions) for item in pairs.split(split)) for split in SPLITS},
-            "skipped": pairs.skipped,
-            "notes": pairs.notes,
-        },
-        **main,
-        "sweep": sweep,
-    }
-    results = json.loads(json.dumps(results))
-    return {"verdict": verdict(results), "caveats": caveats(results), **results}
+def _folds(experiment: Experiment) -> list[Experiment]:
+    """Cross-validation takes the place of seeds where our own test split is too small to tell anything."""
+    settings, pairs = experiment.settings, experiment.pairs
+    small = "test" in pairs.carved and len(pairs.split("test")) < SMALL_TEST_SPLIT
+    # A trained source has seen the items that the folds would test on.
+    if not small or experiment.language or settings.init_from or experiment.version_1:
+        return []
+    try:
+        parts = [Experiment(settings, part, towers=experiment.frozen_towers) for part in folds(pairs, FOLDS)]
+    except ModalignError as error:
+        note(f"The test split is small, but cannot be cross-validated. {error}")
+        return []
+    note(
+        f"The test split has only {len(pairs.split('test'))} items, so {FOLDS} folds take the place of seeds."
+    )
+    return parts
 
 
-def _recipe_settings(bench: Workbench) -> dict[str, Any]:
-    """The values that defaults came to on this data."""
-    recipe = bench.recipe()
-    rates = bench.settings.learning_rate or (recipe.learning_rate,)
-    return {
-        "epochs": recipe.epochs,
-        "batch_size": recipe.batch_size,
-        "dropout": recipe.dropout,
-        "learning_rate": rates,
-    }
+def _load_baseline(experiment: Experiment) -> RetrievalModel:
+    settings, pairs = experiment.settings, experiment.pairs
+    if experiment.language:
+        raise ModalignError("--baseline scores retrieval, so it has no place in a comparison of captions.")
+    model = load(str(settings.baseline), precision=settings.precision, device=str(experiment.device))
+    if not isinstance(model, RetrievalModel) or set(model.spec.media) != set(pairs.modalities):
+        raise ModalignError(
+            f"The baseline must embed what the data has, which is {' and '.join(pairs.modalities)}, "
+            f"but {settings.baseline} is {model}."
+        )
+    tested = pairs.items if "test" in pairs.carved else pairs.split("test")
+    if seen := len(tested) - len(unseen_by(model.folder, tested, ("train", "val"))):
+        raise ModalignError(
+            f"The baseline {settings.baseline} has seen {seen:,} of the items that may be tested on."
+        )
+    model.load_towers()
+    check_readable(model.encoder("text"), experiment.captions, "the captions")
+    return model
 
 
-def repeat_command(settings: Settings) -> str:
-    """The shortest command with these settings."""
-    implied = asdict(resolve_settings(data=settings.data, preset=settings.preset))
-    implied |= {"data": None, "preset": resolve_settings(data=settings.data).preset, "out": settings.out}
-    words = ["modalign", "compare"]
-    for name, value in asdict(settings).items():
-        if value == implied[name]:
-            continue
-        if isinstance(value, bool):
-            words.append(flag(name if value else f"no_{name}"))
-        elif isinstance(value, tuple):
-            words += [flag(name), ",".join(map(str, value))]
-        else:
-            words += [flag(name), json.dumps(value) if isinstance(value, dict) else str(value)]
-    return shlex.join(words)
+def _score_baseline(model: RetrievalModel, experiment: Experiment) -> Run:
+    encoders = {modality: model.encoder(modality) for modality in model.spec.encoders}
+    test = FeatureDataset.encode(experiment.pairs.split("test"), encoders, model.device)
+    untrained = Trial(model, {"seed": experiment.settings.seed, "seconds": 0.0, "curve": []})
+    return Run(untrained, test, score(model, test), measure_costs(model, test))

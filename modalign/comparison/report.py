@@ -12,14 +12,18 @@ from modalign.pages import media_uri, render
 from modalign.storage import write_text
 
 METRIC_DIGITS = {"mean_recall": 1, "cider": 1, "bleu4": 1, "loss": 3}
-PICTURE_PIXELS = {"retrieval": 160, "caption": 400}
+PICTURE_PIXELS = {"mean_recall": 160, "cider": 400}
 DESCRIPTIONS = {
-    "converter": "projects each token on its own.",
-    "perceiver": "lets learned latents attend to all tokens.",
+    "converter": "projects each region on its own.",
+    "perceiver": "lets latents attend to all tokens.",
     "converter-linear": "is the converter at its natural size, one linear map.",
     "pool": "is a control: class token and mean, then a linear map.",
     "cca": "is a control that is solved in closed form.",
-    "zero-shot": "uses the encoders as they are.",
+    "zero-shot": "is an aligned model as it is, with no training.",
+    "baseline": "is the model that --baseline names, with no training.",
+    "lookup": "is a control: of the nearest training captions, the one that agrees most with the rest.",
+    "converter+cca": "has the closed-form map beside its tokens, and stands outside the verdict.",
+    "perceiver+cca": "has the closed-form map beside its tokens, and stands outside the verdict.",
 }
 
 
@@ -51,7 +55,7 @@ def write_report(
 
     def packed(media: Media, modality: str) -> str | None:
         if id(media) not in uris:  # The methods mostly find the same items.
-            uris[id(media)] = media_uri(media, modality, PICTURE_PIXELS[results["objective"]])
+            uris[id(media)] = media_uri(media, modality, PICTURE_PIXELS[results["metric"]])
         return uris[id(media)]
 
     page = render(

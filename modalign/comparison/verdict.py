@@ -1,4 +1,4 @@
-"""What a comparison showed, in words: one sentence, and what to keep in mind beside it."""
+"""What a comparison showed, in words: what to use, which strategy won, and what to keep in mind."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -11,11 +11,58 @@ METRIC_NAMES = {"mean_recall": "mean recall", "cider": "CIDEr-D", "bleu4": "BLEU
 BASELINES = {
     "pool": "the pool control",
     "cca": "the cca control",
+    "lookup": "the lookup control",
+    "baseline": "the untrained baseline",
     "wrong_media": "the same model given the wrong input",
-    "zero-shot": "the encoders' own zero-shot scores",
+    "zero-shot": "the zero-shot model",
 }
+BESIDE_CCA = "+cca"  # Ends the name of a strategy that has the closed-form map running beside it.
 SMALL_TEST_SPLIT = 200
 PARAMETER_TOLERANCE = 0.1
+
+
+def recommend(results: Results) -> tuple[str, str]:
+    """The cheapest method that is not measurably below the best, and a sentence with the reason and cost."""
+    methods, metric = results["methods"], results["metric"]
+    best = max(methods, key=lambda name: methods[name][metric])
+    as_good = [name for name in methods if name == best or not _measurably_apart(results, name, best)]
+    chosen = min(as_good, key=lambda name: (methods[name]["train_seconds"], -methods[name][metric]))
+
+    def standing(name: str) -> str:
+        return f"{name}'s {number(methods[name][metric])}"
+
+    score = f"its {METRIC_NAMES[metric]} of {number(methods[chosen][metric])}"
+    rest = sorted(set(methods) - {chosen}, key=lambda name: (-methods[name][metric], name))
+    if chosen != best:
+        reason = f"{score} is not measurably below {standing(best)}, and it is the cheapest such method"
+    elif len(as_good) > 1:
+        reason = f"{score} is the highest, and the methods that come as close as the test can tell cost more"
+    else:
+        reason = (
+            f"{score} is measurably above {standing(rest[0])}, the next best"
+            if rest
+            else f"{score} is the only one"
+        )
+    kind = ", a control that neither strategy measurably beats" if chosen in BASELINES else ""
+    if kind and not {"converter", "perceiver"} <= methods.keys():
+        kind = ", a control"
+    row = methods[chosen]
+    training = (
+        f"takes {_duration(row['train_seconds'])} to train"
+        if row["train_seconds"] >= 0.05
+        else "needs no training"
+    )
+    parameters = f" and has {number(row['parameters'], 0)} parameters" if row["parameters"] else ""
+    return chosen, f"Use {chosen}{kind}: {reason}; it {training}{parameters}."
+
+
+def _measurably_apart(results: Results, first: str, second: str) -> bool:
+    gaps = results["differences"]
+    return (gaps.get(f"{first}-{second}") or gaps[f"{second}-{first}"])["measurable"]
+
+
+def _duration(seconds: float) -> str:
+    return f"{seconds / 60:.0f} min" if seconds >= 120 else f"{seconds:.{0 if seconds >= 1 else 1}f} s"
 
 
 def verdict(results: Results) -> str:
@@ -66,7 +113,9 @@ def _weak_strategies(results: Results) -> Iterator[str]:
     metric, chance = results["metric"], results["chance"]
     # The linear converter is there to show a size, not as a contender.
     strategies = {
-        name: row for name, row in results["methods"].items() if name not in (*BASELINES, "converter-linear")
+        name: row
+        for name, row in results["methods"].items()
+        if name not in (*BASELINES, "converter-linear") and not name.endswith(BESIDE_CCA)
     }
     if chance is not None and (
         names := [name for name, row in strategies.items() if row["intervals"][metric][0] <= chance]
@@ -77,12 +126,15 @@ def _weak_strategies(results: Results) -> Iterator[str]:
             subject = f"The {_listed(names)} {'does' if len(names) == 1 else 'do'}"
             meaning = {
                 "wrong_media": "the captions owe nothing measurable to the input",
-                "zero-shot": "training has shown no gain over using the encoders as they are",
+                "lookup": "writing captions has shown no gain over copying a training caption",
+                **dict.fromkeys(
+                    ("zero-shot", "baseline"), "training has shown no gain over that model as it is"
+                ),
             }.get(baseline, "this run shows no gain over that simpler method")
             yield f"{subject} not measurably beat {description}, so {meaning}."
     for name, row in strategies.items():
         if row["curves"] and row["best_epoch"] == 0:
-            yield f"Training never improved the {name} on validation, so it equals its untrained start."
+            yield f"Training never improved the {name} on validation, so it is as it was at step 0."
 
 
 def _fails_to_beat(results: Results, name: str, baseline: str) -> bool:
@@ -105,23 +157,32 @@ def _unequal_budgets(results: Results) -> Iterator[str]:
 
 def _limits_of_the_test(results: Results) -> Iterator[str]:
     data = results["data"]
-    if len(results["seeds"]) == 1:
+    if results["start"] in ("cca", "aligned"):
+        beside = "a closed-form map" if results["start"] == "cca" else "the encoders' own alignment"
+        yield f"The strategies run beside {beside}, so this run measures what their tokens add to it."
+    if results["folds"]:
+        yield (
+            f"The scores pool {results['folds']} cross-validation folds, each with a gallery of about "
+            f"{results['gallery']:,} items, where chance is {number(results['chance'])}. A larger gallery "
+            "gives lower recall. The saved models are those of the ordinary split."
+        )
+    elif len(results["seeds"]) == 1:
         yield (
             "With one seed, the intervals cover the choice of test items but leave out the luck of "
             "training, so they are too narrow. Use --seeds 3 before relying on a small gap."
         )
     elif results["settings"].get("init_from"):
         yield "All seeds start from one trained model, so the intervals leave out the luck of its training."
-    if (items := data["items"]["test"]) < SMALL_TEST_SPLIT:
+    if (items := results["tested"]) < SMALL_TEST_SPLIT:
         yield (
-            f"The test split has only {items} items. The intervals are wide and approximate, can miss "
+            f"Only {items} items were tested. The intervals are wide and approximate, can miss "
             "a real gap, and leave out any kind of item that so small a sample lacks."
         )
     if data["synthetic"]:
         yield "The data are synthetic. They show that the methods work, not which suits real data."
     if data["skipped"]:
         yield f"Rows skipped as unreadable, which count in no score: {data['skipped']:,}."
-    if results["objective"] == "retrieval":
+    if results["metric"] == "mean_recall":
         yield (
             "Retrieval puts no language model behind the tokens. Only the caption objective "
             "(--objective caption) speaks of a language model's token space."

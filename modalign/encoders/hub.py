@@ -16,6 +16,7 @@ from modalign.progress import note
 
 SMALL_FILES = ["*.json", "*.txt", "*.model"]
 FILE_PATTERNS = [*SMALL_FILES, "model*.safetensors"]
+MODEL_FOLDER_PATTERNS = [*FILE_PATTERNS, "adapter_model.safetensors"]
 UNUSED_WEIGHTS = re.compile(r"\bpooler\.|masked_spec_embed")
 PROCESSOR_PARTS = {
     "AutoTokenizer": "tokenizer",

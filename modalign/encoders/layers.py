@@ -67,11 +67,11 @@ def sinusoidal(length: int, width: int, longest_period: float = 10_000.0) -> Ten
     return torch.stack([angles.sin(), angles.cos()], -1).flatten(1)[:, :width]
 
 
-def sinusoidal_grid(side: int, width: int) -> Tensor:
-    """[side * side, D], row by row: half of the width codes the row, and half the column."""
-    rows = sinusoidal(side, width // 2, longest_period=2.0 * side)
-    columns = sinusoidal(side, width - width // 2, longest_period=2.0 * side)
-    return torch.cat([rows.repeat_interleave(side, 0), columns.repeat(side, 1)], 1)
+def sinusoidal_grid(rows: int, columns: int, width: int) -> Tensor:
+    """[rows * columns, D], row by row: half of the width codes the row, and half the column."""
+    down = sinusoidal(rows, width // 2, longest_period=2.0 * rows)
+    across = sinusoidal(columns, width - width // 2, longest_period=2.0 * columns)
+    return torch.cat([down.repeat_interleave(columns, 0), across.repeat(rows, 1)], 1)
 
 
 class Positions(nn.Module):

@@ -57,6 +57,38 @@ def caption_scores(candidates: Sequence[str], references: Sequence[Sequence[str]
     )
 
 
+class CaptionAgreement:
+    """How well captions agree with each other, by CIDEr-D's measure without its clipping."""
+
+    def __init__(self, captions: Sequence[str]) -> None:
+        from scipy.sparse import csr_array
+
+        counted = [_ngrams(caption) for caption in captions]
+        captions_with = Counter(ngram for caption in counted for order in caption for ngram in order)
+        column = {ngram: index for index, ngram in enumerate(captions_with)}
+        rows, columns, weights = [], [], []
+        for row, caption in enumerate(counted):
+            for order in caption:
+                tf_idf = [
+                    count * math.log(len(counted) / captions_with[ngram]) for ngram, count in order.items()
+                ]
+                norm = math.hypot(*tf_idf) or 1.0
+                rows += [row] * len(order)
+                columns += [column[ngram] for ngram in order]
+                weights += [weight / norm for weight in tf_idf]
+        self.vectors = csr_array(
+            (weights, (rows, columns)), shape=(len(counted), len(column)), dtype=np.float32
+        )
+        self.lengths = np.array([caption[0].total() for caption in counted], np.float32)
+
+    def among(self, members: np.ndarray) -> np.ndarray:
+        """[n, n] for the captions with these numbers, and 0 for each with itself."""
+        vectors, lengths = self.vectors[members], self.lengths[members]
+        damping = np.exp(-((lengths[:, None] - lengths) ** 2) / (2 * CIDER_LENGTH_SIGMA**2))
+        np.fill_diagonal(damping, 0)
+        return (vectors @ vectors.T).toarray() * damping / ORDERS
+
+
 def _ngrams(caption: str) -> Ngrams:
     words = caption_words(caption)
     return [

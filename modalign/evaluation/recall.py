@@ -1,5 +1,6 @@
 """From ranks to recall."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -19,6 +20,18 @@ class Ranks:
     to_text: torch.Tensor  # [items]
     to_media: torch.Tensor  # [texts]
     links: torch.Tensor  # [L, 2], the (item, text) pairs that are right answers
+
+    @classmethod
+    def join(cls, parts: Sequence["Ranks"]) -> "Ranks":
+        """The queries of several galleries as one set, each with the rank that it had in its own."""
+        sizes = torch.tensor([[len(part.to_text), len(part.to_media)] for part in parts])
+        return cls(
+            torch.cat([part.to_text for part in parts]),
+            torch.cat([part.to_media for part in parts]),
+            torch.cat(
+                [part.links + start for part, start in zip(parts, sizes.cumsum(0) - sizes, strict=True)]
+            ),
+        )
 
     def metrics(self, modality: str = "image") -> dict[str, dict[str, float]]:
         return {f"{modality}_to_text": _summary(self.to_text), f"text_to_{modality}": _summary(self.to_media)}

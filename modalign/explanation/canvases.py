@@ -10,7 +10,6 @@ from torch import Tensor
 from modalign.datasets import load_audio
 from modalign.encoders import Encoder, Tokens
 from modalign.encoders.audio import SAMPLE_RATE, LogMel
-from modalign.fusion.layout import grid_of
 
 PLAIN_BANDS = 64
 AST_CLASS_TOKENS = 2
@@ -26,7 +25,7 @@ class Canvas:
 
 
 def canvas_of(encoder: Encoder, raw: Any, tokens: Tokens) -> Canvas | None:
-    """None where a picture encoder's input is no picture, or its tokens form no square grid."""
+    """None where a picture encoder's input is no picture, or its tokens form no grid."""
     if encoder.modality == "image":
         return _picture(encoder, raw, tokens)
     return _spectrogram(encoder, raw, tokens.values.shape[1])
@@ -34,7 +33,7 @@ def canvas_of(encoder: Encoder, raw: Any, tokens: Tokens) -> Canvas | None:
 
 def _picture(encoder: Encoder, raw: Any, tokens: Tokens) -> Canvas | None:
     prepared = encoder.prepare(raw).float()
-    grid = grid_of("image", tokens)
+    grid = tokens.layout.grid
     if not grid or prepared.dim() != 3 or 3 not in (prepared.shape[0], prepared.shape[2]):
         return None
     # What becomes of black and of white undoes any normalisation, and leaves the resizing and the crop.
@@ -43,13 +42,13 @@ def _picture(encoder: Encoder, raw: Any, tokens: Tokens) -> Canvas | None:
     )
     pixels = ((prepared - black) / (white - black)).nan_to_num().clamp(0, 1)
     pixels = pixels if len(pixels) == 3 else pixels.permute(2, 0, 1)
-    leading, side = grid
+    leading, (rows, columns) = tokens.layout.leading, grid
     description = (
         f"The picture as the encoder saw it, after any resizing and cropping: "
-        f"{pixels.shape[2]} × {pixels.shape[1]} pixels, in {side} × {side} tokens."
+        f"{pixels.shape[2]} × {pixels.shape[1]} pixels, in {columns} × {rows} tokens."
     )
-    cells = leading + torch.arange(side**2).view(side, side)
-    return Canvas("image", pixels, cells, leading + side**2, description)
+    cells = leading + torch.arange(rows * columns).view(rows, columns)
+    return Canvas("image", pixels, cells, leading + rows * columns, description)
 
 
 def _spectrogram(encoder: Any, raw: Any, count: int) -> Canvas:

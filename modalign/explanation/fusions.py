@@ -4,12 +4,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from modalign.explanation.canvases import Canvas, canvas_of
-from modalign.explanation.matches import Matches, match_words, regions_of
+from modalign.explanation.matches import Matches, match_words, one_hot, regions_of
 from modalign.fusion import Converter, Perceiver
-from modalign.models.model import Model
+from modalign.models.model import Model, RetrievalModel, TextModel
 
 NOUNS = {"image": "picture", "audio": "sound"}
 
@@ -28,10 +29,12 @@ class FusionView:
 
 def view_fusion(model: Model, item: Mapping[str, Any], text: str | None) -> FusionView:
     """`item` is one raw input for each modality."""
-    fusion = model.alignment.fusion
+    fusion = model.network.fusion
     if not isinstance(fusion, Perceiver | Converter):
         return FusionView("closed-form" if fusion is None else "other")
-    ((_, batch),) = model.batches({modality: [raw] for modality, raw in item.items()})
+    (batch,) = model.map_inputs(
+        {modality: [raw] for modality, raw in item.items()}, lambda encoded: [encoded]
+    )
     media = {modality: batch[modality] for modality in model.spec.media if modality in batch}
     drawn = [canvas_of(model.encoder(name), item[name], encoded.tokens) for name, encoded in media.items()]
     canvases = [canvas for canvas in drawn if canvas]
@@ -39,14 +42,17 @@ def view_fusion(model: Model, item: Mapping[str, Any], text: str | None) -> Fusi
         return FusionView("no-grid")
 
     if isinstance(fusion, Perceiver):
-        _, maps = fusion.attend(model.alignment.standardised(media))
-        view = FusionView("perceiver", canvases, attention=[weights[0].mean(0).cpu() for weights in maps])
+        _, maps = fusion.attend(model.network.standardise(media))
+        # Where the perceiver reads a pooled grid, each cell's weight is shared among its patches.
+        cells = [fusion.condense(name, one_hot(encoded.tokens)).values[0] for name, encoded in media.items()]
+        attention = [weights[0].mean(0).cpu() @ torch.block_diag(*cells) for weights in maps]
+        view = FusionView("perceiver", canvases, attention=attention)
     else:
         view = FusionView("converter", canvases, regions=regions_of(fusion, media))
-        if text and not model.spec.language:
+        if text and isinstance(model, RetrievalModel):
             view.matches = match_words(model, fusion, media, text)
-    if model.spec.language:
-        view.nearest_words = model.language_model.nearest_words(model.alignment(media).values[0])
+    if isinstance(model, TextModel):
+        view.nearest_words = model.language_model.nearest_words(model.network.output_tokens(media).values[0])
     return view
 
 

@@ -4,14 +4,15 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from modalign.encoders import Tokens
 from modalign.encoders.text import TokenizingEncoder
 from modalign.explanation.words import WORD, places_of
 from modalign.fusion import Converter
-from modalign.models.heads import Encoded
-from modalign.models.model import Model
+from modalign.fusion.regions import average_regions, share_budget
+from modalign.models.connector import Encoded
+from modalign.models.model import RetrievalModel
 from modalign.models.rerankers import LateInteraction
 
 
@@ -34,36 +35,39 @@ class Matches:
         return (self.cosines[word] - self.cosines[word].min()) @ members / members.sum(0).clamp(min=1)
 
 
+def one_hot(tokens: Tokens) -> Tokens:
+    """Tokens [1, N, N] in the same layout. Pooling these gives the pooling's own weights."""
+    return Tokens.unmasked(torch.eye(tokens.values.shape[1])[None], tokens.layout)
+
+
 def regions_of(converter: Converter, media: Mapping[str, Encoded]) -> Tensor:
-    """[K, N]: the share of each of the encoders' tokens, end to end, in each of the converter's.
-
-    A converter that projects nothing, given one-hot tokens, returns its own pooling weights.
-    """
-    counts = [encoded.tokens.values.shape[1] for encoded in media.values()]
-    pooling = Converter(dict.fromkeys(media, sum(counts)), 1, converter.num_tokens, hidden_dim=0)
-    pooling.projections = nn.ModuleDict({modality: nn.Identity() for modality in media})
-    one_hots = map(Tokens.unmasked, torch.eye(sum(counts))[None].split(counts, 1))
-    return pooling(dict(zip(media, one_hots, strict=True))).values[0]
+    """[K, N]: the share of each of the encoders' tokens, end to end, in each of the converter's."""
+    inputs = [one_hot(encoded.tokens) for encoded in media.values()]
+    if converter.num_tokens:
+        inputs = list(map(average_regions, inputs, share_budget(converter.num_tokens, len(inputs))))
+    return torch.block_diag(*(tokens.values[0] for tokens in inputs))
 
 
-def match_words(model: Model, converter: Converter, media: Mapping[str, Encoded], text: str) -> list[Matches]:
+def match_words(
+    model: RetrievalModel, converter: Converter, media: Mapping[str, Encoded], text: str
+) -> list[Matches]:
     """In a retrieval model's embedding space and, if it has one, by its late-interaction head."""
     words = list(dict.fromkeys(WORD.findall(text)))
     # The readout is linear after its pooling, so this is the embedding of each token on its own.
-    alone = model.retrieval.readout.output(model.retrieval.fuse(media).values[0]).cpu()
+    alone = model.network.readout.output(model.network.fuse(media).values[0]).cpu()
     cosines = model.similarity(model.encode_text(words), alone)
     matches = [Matches("embedding", words, cosines, regions_of(converter, media))]
     encoder = model.encoder("text")
-    if isinstance(model.reranker, LateInteraction) and isinstance(encoder, TokenizingEncoder):
-        matches.append(_late_interaction(model.reranker, encoder, media, text))
+    if isinstance(model.network.reranker, LateInteraction) and isinstance(encoder, TokenizingEncoder):
+        matches.append(_late_interaction(model.network.reranker, encoder, media, text))
     return matches
 
 
 def _late_interaction(
     head: LateInteraction, encoder: TokenizingEncoder, media: Mapping[str, Encoded], text: str
 ) -> Matches:
-    tokens = head.project({modality: encoded.tokens for modality, encoded in media.items()}).values[0]
-    pieces = head.project({"text": encoder.encode(text)}).values[0, -len(encoder.prepare(text)) :]
+    tokens = head.project(media).values[0]
+    pieces = head.project({"text": Encoded.of(encoder.encode(text))}).values[0, -len(encoder.prepare(text)) :]
     by_piece = (pieces @ tokens.T).cpu()
     read = [(word[0], places) for word in WORD.finditer(text) if (places := places_of(encoder, word))]
     cosines = torch.stack([by_piece[places].mean(0) for _, places in read])

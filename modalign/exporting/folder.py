@@ -12,7 +12,7 @@ from modalign.errors import import_extra
 from modalign.exporting.graph import Graph
 from modalign.exporting.tracing import write_graph
 from modalign.models.folder import load
-from modalign.models.model import Model
+from modalign.models.model import Model, build_model
 from modalign.models.spec import JOINT_VIEW, media_of_view
 from modalign.models.weights import own_state
 from modalign.progress import note
@@ -58,9 +58,9 @@ def _in_float32(model: Model | str | Path) -> Model:
     """The model on the CPU in float32. One that the caller holds is copied, and left as it is."""
     if not isinstance(model, Model):
         return load(model, precision="float32", device="cpu")
-    copy = Model(model.spec, torch.device("cpu"), "float32")
+    copy = build_model(model.spec, torch.device("cpu"), "float32")
     copy.folder = model.folder
-    copy.alignment.load_state_dict(model.alignment.state_dict())
+    copy.network.load_state_dict(model.network.state_dict(), strict=False)  # It has no tower yet.
     for modality in model.spec.encoders.keys() & model.towers.keys():
         copy.encoder(modality).load_state_dict(own_state(model.towers[modality]), strict=False)
     return copy

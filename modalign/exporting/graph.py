@@ -6,31 +6,31 @@ import torch
 from torch import Tensor, nn
 
 from modalign.encoders import Tokens
-from modalign.models.heads import Encoded
-from modalign.models.model import Model
-from modalign.models.network import RetrievalAlignment
+from modalign.models.connector import Encoded
+from modalign.models.embedder import Embedder
+from modalign.models.model import Model, RetrievalModel
 
 
 class Graph(nn.Module):
-    """The encoders of `modalities`, then the alignment. Inputs of one fixed length have no mask."""
+    """The encoders of `modalities`, then the network. Inputs of one fixed length have no mask."""
 
     def __init__(self, model: Model, modalities: Sequence[str]) -> None:
         super().__init__()
         encoders = {modality: model.encoder(modality) for modality in modalities}
-        self.encoders = nn.ModuleDict(encoders)
-        self.alignment = model.alignment
+        self.modalities = list(modalities)
+        self.network = model.network
         self.examples = {
             modality: sorted((encoder.prepare(raw) for raw in encoder.examples()), key=len)
             for modality, encoder in encoders.items()
         }
         self.ragged = {modality for modality, rows in self.examples.items() if len(rows[0]) != len(rows[-1])}
-        self.outputs = ["prefix", "prefix_mask"] if model.spec.language else ["embedding"]
+        self.outputs = ["embedding"] if isinstance(model, RetrievalModel) else ["prefix", "prefix_mask"]
         self.eval()
 
     def dynamic_axes(self) -> dict[str, dict[int, str]]:
         """Each input's name, and the names of its axes that may have any size."""
         axes = {}
-        for modality in self.encoders:
+        for modality in self.modalities:
             axes[modality] = {0: "batch"}
             if modality in self.ragged:
                 axes[modality] = axes[f"{modality}_mask"] = {0: "batch", 1: f"{modality}_length"}
@@ -46,12 +46,10 @@ class Graph(nn.Module):
     def forward(self, inputs: dict[str, Tensor]) -> tuple[Tensor, ...]:
         """Prepared [B, L, ...] and masks [B, L] -> embedding [B, E], or prefix [B, K, D] and mask."""
         encoded = {}
-        for modality, encoder in self.encoders.items():
+        for modality in self.modalities:
             values = inputs[modality]
             mask = inputs.get(f"{modality}_mask", torch.ones(values.shape[:2], dtype=torch.bool))
-            encoded[modality] = Encoded.of(modality, encoder(values, mask))
-        if not isinstance(self.alignment, RetrievalAlignment):
-            return tuple(self.alignment(encoded))
-        if "text" in encoded:
-            return (self.alignment.embed_text(encoded["text"].summary),)
-        return (self.alignment(encoded),)
+            encoded[modality] = Encoded.of(self.network.towers[modality](values, mask))
+        if isinstance(self.network, Embedder):
+            return (self.network.embed(encoded),)
+        return tuple(self.network.output_tokens(encoded))

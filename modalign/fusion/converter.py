@@ -1,20 +1,26 @@
-"""The converter: each token is projected on its own into the language model's embedding space."""
+"""The converter: each region is projected on its own into the language model's embedding space."""
 
 from collections.abc import Mapping
 
 from torch import nn
 
 from modalign.encoders import Tokens
+from modalign.errors import ModalignError
 from modalign.fusion.base import Fusion, register_fusion
-from modalign.fusion.layout import pool_to_budget
+from modalign.fusion.regions import Skip, average_regions, share_budget, stack_regions
 
 
 @register_fusion("converter")
 class Converter(Fusion):
-    """No token sees another, so a budget of `num_tokens` is met by averaging neighbours first.
+    """No token sees another region, so a fixed rule meets the budget of `num_tokens`.
 
-    Modalities share the budget equally, and are laid end to end. With no budget, as many tokens
-    come out as went in. A `hidden_dim` of 0 makes the projection one linear map.
+    Modalities share the budget equally, and are laid end to end. With no budget, as many tokens come out
+    as went in.
+
+    Args:
+        hidden_dim: The width of the MLP. With 0, the projection is one linear map.
+        stack: Into how many parts a region is cut, to be laid side by side. With 1, it is averaged whole.
+        skip: Whether a linear path runs beside the MLP, which then begins at zero.
     """
 
     def __init__(
@@ -23,24 +29,40 @@ class Converter(Fusion):
         output_dim: int,
         num_tokens: int | None = None,
         hidden_dim: int = 512,
+        stack: int = 1,
+        skip: bool = True,
     ) -> None:
         super().__init__(input_dims, output_dim, num_tokens)
+        if stack < 1 or (stack > 1 and not num_tokens):
+            raise ModalignError(
+                "A converter's stack must be at least 1 and, above that, needs a token budget."
+            )
+        self.stack = stack
         self.projections = nn.ModuleDict(
-            {modality: _projection(width, hidden_dim, output_dim) for modality, width in input_dims.items()}
+            {name: _projection(stack * width, hidden_dim, output_dim) for name, width in input_dims.items()}
         )
+        self.skips = nn.ModuleDict()
+        if skip and hidden_dim:
+            for name, width in input_dims.items():
+                self.skips[name] = Skip(width, output_dim, stack)
+                for parameter in self.projections.get_submodule(f"{name}.2").parameters():
+                    nn.init.zeros_(parameter)
 
     def forward(self, inputs: Mapping[str, Tokens]) -> Tokens:
         """{modality: Tokens [B, N, D]} -> Tokens [B, K, output_dim]."""
-        parts = []
-        for place, (modality, tokens) in enumerate(self.in_order(inputs).items()):
-            if self.num_tokens:
-                share = max((self.num_tokens + place) // len(inputs), 1)
-                tokens = pool_to_budget(modality, tokens, share)
-            parts.append(Tokens(self.projections[modality](tokens.values), tokens.mask))
-        return Tokens.join(parts)
+        inputs, projected = self.in_order(inputs), []
+        for (name, tokens), share in zip(
+            inputs.items(), share_budget(self.num_tokens or 0, len(inputs)), strict=True
+        ):
+            regions = stack_regions(tokens, share, self.stack) if self.num_tokens else tokens
+            values = self.projections[name](regions.values)
+            if name in self.skips:
+                values = values + self.skips[name](regions)
+            projected.append(Tokens(values, regions.mask))
+        return Tokens.join(projected)
 
     def condense(self, modality: str, tokens: Tokens) -> Tokens:
-        return pool_to_budget(modality, tokens, self.num_tokens) if self.num_tokens else tokens
+        return average_regions(tokens, self.num_tokens, self.stack) if self.num_tokens else tokens
 
 
 @register_fusion("converter-linear")
@@ -48,7 +70,7 @@ class LinearConverter(Converter):
     """The converter at its natural size."""
 
     def __init__(self, input_dims: Mapping[str, int], output_dim: int, num_tokens: int | None = None) -> None:
-        super().__init__(input_dims, output_dim, num_tokens, hidden_dim=0)
+        super().__init__(input_dims, output_dim, num_tokens, hidden_dim=0, stack=1)
 
 
 def _projection(width: int, hidden_dim: int, output_dim: int) -> nn.Module:

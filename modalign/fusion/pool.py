@@ -5,9 +5,9 @@ from collections.abc import Mapping
 import torch
 from torch import nn
 
-from modalign.encoders import Tokens
+from modalign.encoders import Layout, Tokens
+from modalign.features.dataset import summarise
 from modalign.fusion.base import Fusion, register_fusion
-from modalign.fusion.layout import grid_of, summarise
 
 
 @register_fusion("pool")
@@ -23,15 +23,16 @@ class Pool(Fusion):
     def forward(self, inputs: Mapping[str, Tokens]) -> Tokens:
         """{modality: Tokens [B, N, D]} -> Tokens [B, 1, output_dim]."""
         projected = [
-            self.projections[modality](summarise(modality, tokens)) * tokens.mask.any(1, keepdim=True)
+            self.projections[modality](summarise(tokens)) * tokens.mask.any(1, keepdim=True)
             for modality, tokens in self.in_order(inputs).items()
         ]
         return Tokens.unmasked(torch.stack(projected, 1).sum(1, keepdim=True))
 
     def condense(self, modality: str, tokens: Tokens) -> Tokens:
         """Two tokens with the same class token and the same mean."""
-        leading, _ = grid_of(modality, tokens) or (0, 0)
-        if not leading:
+        if not tokens.layout.leading:
             return tokens
         first = tokens.values[:, 0]
-        return Tokens(torch.stack([first, 2 * tokens.mean() - first], 1), tokens.mask[:, :2])
+        return Tokens(
+            torch.stack([first, 2 * tokens.mean() - first], 1), tokens.mask[:, :2], Layout(leading=1)
+        )

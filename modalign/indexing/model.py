@@ -13,7 +13,7 @@ from modalign.encoders import check_readable
 from modalign.errors import ModalignError
 from modalign.indexing.store import ArrayName, Columns, ModelLink, follow_link, link_to
 from modalign.models.folder import fingerprint, load
-from modalign.models.model import Model
+from modalign.models.model import Model, RetrievalModel
 from modalign.models.rerankers import MEDIA_TOKENS, WIDTH
 from modalign.models.scoring import RERANK_DEPTH, available_rules, correction, head_scores, resolve_rule
 from modalign.models.spec import Rule
@@ -24,13 +24,14 @@ SHORTLIST = RERANK_DEPTH
 ModelSource = Model | str | Path
 
 
-def open_model(source: ModelSource, precision: str, device: str) -> Model:
+def open_model(source: ModelSource, precision: str, device: str) -> RetrievalModel:
     model = source if isinstance(source, Model) else load(source, precision=precision, device=device)
-    _ = model.retrieval  # Refuses a caption model.
+    if not isinstance(model, RetrievalModel):
+        raise ModalignError(RetrievalModel.when_missing)
     return model
 
 
-def link_model(model: Model, source: ModelSource, index: Path) -> ModelLink:
+def link_model(model: RetrievalModel, source: ModelSource, index: Path) -> ModelLink:
     if model.folder is None and not _is_zero_shot(model):
         raise ModalignError("This model is not saved, so an index could not find it again.")
     name = str((model.folder or model.spec.encoders["text"].name) if isinstance(source, Model) else source)
@@ -51,7 +52,7 @@ def locate_model(link: ModelLink, index: Path) -> str | Path:
     return folder
 
 
-def match_index(model: Model, link: ModelLink, index: Path, remedy: str) -> Model:
+def match_index(model: RetrievalModel, link: ModelLink, index: Path, remedy: str) -> Model:
     """`model` as it made the index, so that queries and new files are encoded as the old ones were."""
     if link.fingerprint != fingerprint(model):
         origin = link.name if link.on_hub else follow_link(link.name, index)
@@ -62,11 +63,11 @@ def match_index(model: Model, link: ModelLink, index: Path, remedy: str) -> Mode
     return load(name, precision=model.precision, device=device, encoder_options=link.encoder_options)
 
 
-def _is_zero_shot(model: Model) -> bool:
+def _is_zero_shot(model: RetrievalModel) -> bool:
     return model.spec.fusion == "zero-shot"
 
 
-def _encoder_options(model: Model) -> dict[str, dict[str, Any]]:
+def _encoder_options(model: RetrievalModel) -> dict[str, dict[str, Any]]:
     if not _is_zero_shot(model):
         return {}
     options = {modality: dict(spec.options) for modality, spec in model.spec.encoders.items() if spec.options}
@@ -75,11 +76,11 @@ def _encoder_options(model: Model) -> dict[str, dict[str, Any]]:
     return options
 
 
-def modalities_of(model: Model) -> Sequence[str]:
+def modalities_of(model: RetrievalModel) -> Sequence[str]:
     return model.spec.media
 
 
-def columns_of(model: Model) -> Columns:
+def columns_of(model: RetrievalModel) -> Columns:
     """The arrays that the model's rules need."""
     columns: Columns = {"embeddings": np.dtype(("<f4", (model.spec.embedding_dim,)))}
     if "corrected" in available_rules(model):
@@ -89,7 +90,7 @@ def columns_of(model: Model) -> Columns:
     return columns
 
 
-def embed_files(model: Model, modality: str, files: Sequence[Path]) -> dict[ArrayName, np.ndarray]:
+def embed_files(model: RetrievalModel, modality: str, files: Sequence[Path]) -> dict[ArrayName, np.ndarray]:
     """The files' rows, for each of `columns_of(model)`."""
     columns = columns_of(model)
     vectors, tokens = model.embed({modality: files}, "tokens" in columns)
@@ -101,7 +102,7 @@ def embed_files(model: Model, modality: str, files: Sequence[Path]) -> dict[Arra
     return rows
 
 
-def rule_for(model: Model, modality: str, rule: str | None) -> Rule:
+def rule_for(model: RetrievalModel, modality: str, rule: str | None) -> Rule:
     if modality == "text":
         return resolve_rule(model, rule)
     if rule not in (None, "cosine"):
@@ -110,7 +111,7 @@ def rule_for(model: Model, modality: str, rule: str | None) -> Rule:
 
 
 def embed_queries(
-    model: Model, modality: str, queries: Sequence[Any], rule: Rule
+    model: RetrievalModel, modality: str, queries: Sequence[Any], rule: Rule
 ) -> tuple[np.ndarray, list[Tensor]]:
     """Their embeddings and, for the re-ranker, each one's tokens."""
     for query in queries if modality == "text" else ():
@@ -120,10 +121,10 @@ def embed_queries(
 
 
 def rerank(
-    model: Model, scores: np.ndarray, shortlist_tokens: np.ndarray, query_tokens: Tensor
+    model: RetrievalModel, scores: np.ndarray, shortlist_tokens: np.ndarray, query_tokens: Tensor
 ) -> np.ndarray:
     """New scores for rows that come best first, and of which the first `SHORTLIST` bring their tokens."""
-    head = head_scores(model, list(torch.tensor(shortlist_tokens)), [query_tokens])
+    head = head_scores(model, [query_tokens], shortlist_tokens, torch.arange(len(shortlist_tokens))[None])[0]
     bonus = model.spec.scoring.rerank_weight * head.numpy()
     # Rows past the shortlist get its least bonus, which keeps them behind it and in their order.
     return scores + np.pad(bonus, (0, len(scores) - len(bonus)), mode="minimum")

@@ -1,1 +1,1 @@
-"""The trained part of a model, between its encoders and an embedding or a language model."""
+"""The two networks, the model that wraps either for use, its folder on disk, and scoring rules."""

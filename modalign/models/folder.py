@@ -6,16 +6,16 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
 
-from modalign.encoders.hub import Checkpoint, download, hash_folder
+from modalign.encoders.hub import MODEL_FOLDER_PATTERNS, Checkpoint, download, hash_folder
 from modalign.encoders.loading import EncoderSpec
 from modalign.errors import ModalignError
 from modalign.hardware import choose_device
-from modalign.models.model import Model, tower_file
+from modalign.models.migrations import migrate_config, migrate_weights
+from modalign.models.model import Model, RetrievalModel, build_model
 from modalign.models.spec import ModelSpec
-from modalign.models.weights import load_own_state, own_state, read_tensors, write_tensors
-from modalign.storage import RUN_FILE, read_versioned, write_versioned
+from modalign.models.weights import load_own_state, own_state, read_tensors, save_tower, write_tensors
+from modalign.storage import RUN_FILE, read_versioned, stored_version, write_versioned
 from modalign.validation import validate
 
 CONFIG_FILE = "config.json"
@@ -29,15 +29,15 @@ def load(
     precision: str = "auto",
     device: str = "auto",
     encoder_options: dict[str, dict[str, Any]] | None = None,
-) -> Model:
+) -> Any:
     """Open a trained model, or an already aligned one such as SigLIP, by folder or Hugging Face id.
 
     The latter takes `encoder_options` by modality, such as `{"image": {"crop": True}}`.
     """
     name = Path(name).expanduser() if str(name).startswith("~") else name
-    folder = Path(name).resolve() if Path(name).is_dir() else download(str(name))
+    folder = Path(name).resolve() if Path(name).is_dir() else download(str(name), None, MODEL_FOLDER_PATTERNS)
     if _is_transformers_model(folder):
-        return Model(
+        return RetrievalModel(
             _zero_shot_spec(Checkpoint(name), encoder_options or {}), choose_device(device), precision
         )
     if encoder_options:
@@ -48,26 +48,31 @@ def load(
         models = ", ".join(str(config.parent) for config in sorted(folder.glob(f"*/{CONFIG_FILE}")))
         advice = f"Name one of its models: {models}" if models else "Run its command again to finish it."
         raise ModalignError(f"{name} is a run, but not a finished model. {advice}")
-    spec = validate(ModelSpec, read_versioned(folder / CONFIG_FILE, "model"), str(folder / CONFIG_FILE))
+    config = folder / CONFIG_FILE
+    spec = validate(ModelSpec, read_versioned(config, "model", migrate_config), str(config))
     with torch.random.fork_rng(devices=[]):  # Weights are drawn, and at once replaced.
-        model = Model(spec, choose_device(device), precision)
-    load_own_state(_heads(model), read_tensors(folder / WEIGHTS_FILE), folder / WEIGHTS_FILE)
-    if spec.language is None:
+        model = build_model(spec, choose_device(device), precision)
+    weights = read_tensors(folder / WEIGHTS_FILE)
+    weights = migrate_weights(weights) if stored_version(config) == 1 else weights
+    load_own_state(model.network, weights, folder / WEIGHTS_FILE)
+    if isinstance(model, RetrievalModel):
         queries = read_tensors(folder / QUERIES_FILE)
         model.training_queries = {view: vectors.float() for view, vectors in queries.items()}
     model.folder = folder
     return model
 
 
-def save(model: Model, folder: Path) -> None:
-    """Write a newly trained model. The config comes last, so a folder that has one is whole."""
-    write_tensors(folder / WEIGHTS_FILE, own_state(_heads(model)))
-    if model.spec.language is None:
+def write_model(model: Model, folder: Path) -> None:
+    """The config comes last, so a folder that has one is whole."""
+    state = own_state(model.network)
+    write_tensors(
+        folder / WEIGHTS_FILE, {name: state[name] for name in state if not name.startswith("towers.")}
+    )
+    if isinstance(model, RetrievalModel):
         queries = {view: vectors.half() for view, vectors in model.training_queries.items()}
         write_tensors(folder / QUERIES_FILE, queries)
     for name, tower in model.towers.items():
-        if state := own_state(tower):
-            write_tensors(tower_file(folder, name), state)
+        save_tower(tower, folder, name)
     write_versioned(folder / CONFIG_FILE, "model", asdict(model.spec))
     model.folder = folder.resolve()
 
@@ -77,12 +82,6 @@ def fingerprint(model: Model) -> str:
     if model.folder:
         return hash_folder(model.folder, [CONFIG_FILE, "model*.safetensors"])
     return str(model.spec.encoders["text"].revision)
-
-
-def _heads(model: Model) -> nn.Module:
-    return nn.ModuleDict(
-        {"alignment": model.alignment, **({"reranker": model.reranker} if model.reranker else {})}
-    )
 
 
 def _is_transformers_model(folder: Path) -> bool:

@@ -1,4 +1,4 @@
-"""Heads that score one medium against one caption, token by token, to re-order the top candidates.
+"""Heads that score a picture or sound against a caption, token by token, to re-order the top candidates.
 
 Both see the same: each side's tokens, projected once, so that a gallery can store them.
 """
@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from modalign.encoders import Tokens
 from modalign.encoders.layers import attention, masked_softmax
 from modalign.fusion import Converter
-from modalign.models.heads import Standardise, feed_forward
+from modalign.models.connector import Encoded, Standardise, feed_forward
 from modalign.models.spec import ModelSpec, RerankerKind
 
 WIDTH = 128
@@ -28,12 +28,16 @@ class Reranker(nn.Module):
         self.norms = nn.ModuleDict(
             {name: Standardise(encoder.width, dropout) for name, encoder in spec.encoders.items()}
         )
-        self.media = Converter(spec.media_dims, WIDTH, MEDIA_TOKENS, hidden_dim=2 * WIDTH)
+        self.media = Converter(
+            spec.media_dims, WIDTH, MEDIA_TOKENS, hidden_dim=2 * WIDTH, stack=1, skip=False
+        )
         self.words = feed_forward(spec.encoders["text"].width, WIDTH)
 
-    def project(self, inputs: Mapping[str, Tokens]) -> Tokens:
+    def project(self, inputs: Mapping[str, Encoded]) -> Tokens:
         """Encoders' tokens, of a text or of an item's media -> Tokens [B, N, WIDTH]."""
-        standard = {name: Tokens(self.norms[name](values), mask) for name, (values, mask) in inputs.items()}
+        standard = {
+            name: tokens.with_values(self.norms[name](tokens.values)) for name, (tokens, _) in inputs.items()
+        }
         if "text" in standard:
             return Tokens(self.words(standard["text"].values), standard["text"].mask)
         return self.media(standard)
@@ -50,7 +54,7 @@ class LateInteraction(Reranker):
         super().__init__(spec, dropout)
         self.importance = nn.Parameter(torch.zeros(WIDTH))
 
-    def project(self, inputs: Mapping[str, Tokens]) -> Tokens:
+    def project(self, inputs: Mapping[str, Encoded]) -> Tokens:
         values, mask = super().project(inputs)
         return Tokens(F.normalize(values, dim=-1).to(values.dtype), mask)
 
@@ -67,7 +71,7 @@ class MatchingHead(Reranker):
         self.latents = nn.Parameter(torch.randn(LATENTS, WIDTH))
         self.judge = nn.Sequential(nn.Linear(2 * WIDTH, WIDTH // 2), nn.GELU(), nn.Linear(WIDTH // 2, 1))
 
-    def project(self, inputs: Mapping[str, Tokens]) -> Tokens:
+    def project(self, inputs: Mapping[str, Encoded]) -> Tokens:
         """Reading a caption does not depend on the candidate, so it is done here, once."""
         tokens = super().project(inputs)
         if "text" not in inputs:

@@ -7,7 +7,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,7 +15,8 @@ from torch import Tensor
 from modalign.encoders import Tokens
 from modalign.errors import ModalignError
 from modalign.evaluation import Ranks, hubness, rank_embeddings
-from modalign.models.model import Model
+from modalign.features.dataset import FeatureDataset
+from modalign.models.model import RetrievalModel
 from modalign.models.spec import Rule
 
 RERANK_DEPTH = 20
@@ -29,13 +30,30 @@ class Embedded(NamedTuple):
     tokens: Sequence[Tensor] = ()
 
 
-def available_rules(model: Model) -> list[Rule]:
+@torch.no_grad()
+def embed_view(
+    model: RetrievalModel, dataset: FeatureDataset, view: str, with_tokens: bool = False
+) -> tuple[Embedded, Embedded, Tensor]:
+    """The distinct items that have `view`, their distinct texts, and the positive pairs between the two."""
+    items, network = dataset.members(view), model.network
+    texts, pairs = dataset.texts_of(items)
+    pairs = dataset.positives_under(view, items, pairs)
+    distinct, rows = pairs[:, 0].unique(return_inverse=True)
+    sides = []
+    for members, side in ((items[distinct], view), (texts, "text")):
+        vectors = network.embed_chunks(dataset.chunks(members, side)).cpu()
+        tokens = network.reranker_tokens(dataset.chunks(members, side)) if with_tokens else []
+        sides.append(Embedded(vectors, [row.cpu() for row in tokens]))
+    return sides[0], sides[1], torch.stack([rows, pairs[:, 1]], 1)
+
+
+def available_rules(model: RetrievalModel) -> list[Rule]:
     if not model.training_queries:
         return ["cosine"]
-    return ["cosine", "corrected", "reranked"] if model.reranker else ["cosine", "corrected"]
+    return ["cosine", "corrected", "reranked"] if model.network.reranker else ["cosine", "corrected"]
 
 
-def resolve_rule(model: Model, rule: str | None) -> Rule:
+def resolve_rule(model: RetrievalModel, rule: str | None) -> Rule:
     """None stands for the rule that did best on the model's validation split."""
     for available in available_rules(model):
         if available == (rule or model.spec.scoring.rule):
@@ -43,39 +61,58 @@ def resolve_rule(model: Model, rule: str | None) -> Rule:
     raise ModalignError(f"This model has no rule {rule!r}. It offers: {', '.join(available_rules(model))}.")
 
 
-def correction(model: Model, gallery: Tensor, query_view: str) -> Tensor:
+def correction(model: RetrievalModel, gallery: Tensor, query_view: str) -> Tensor:
     """[G]: what the corrected rule takes off each gallery entry's cosine with a query of that view."""
     return model.spec.scoring.correction_weight * hubness(gallery, model.training_queries[query_view])
 
 
 @torch.no_grad()
-def head_scores(model: Model, media: Sequence[Tensor], words: Sequence[Tensor]) -> Tensor:
-    """[P]: the re-ranker's score for each of P pairs. Either side may be one entry, for all pairs."""
-    assert model.reranker is not None
-    stacked = torch.stack(list(media)).to(model.device, torch.float32)
-    return model.reranker(stacked, Tokens.pad([row.float() for row in words]).to(model.device)).cpu()
+def head_scores(
+    model: RetrievalModel, queries: Sequence[Tensor], gallery: Any, shortlists: Tensor, by_text: bool = True
+) -> Tensor:
+    """[Q, depth]: the re-ranker's score of each query's tokens with those of its `shortlists` [Q, depth].
+
+    `gallery[row]` gives a candidate's tokens. The queries are texts or, without `by_text`, media.
+    """
+    assert model.network.reranker is not None
+    scores = []
+    for block in torch.arange(len(shortlists)).split(QUERIES_PER_BLOCK):
+        asked = [queries[query].float() for query in block.repeat_interleave(shortlists.shape[1]).tolist()]
+        found = [
+            torch.asarray(gallery[row], dtype=torch.float32, copy=True)
+            for row in shortlists[block].flatten().tolist()
+        ]
+        media, words = (found, asked) if by_text else (asked, found)
+        scores.append(
+            model.network.reranker(torch.stack(media).to(model.device), Tokens.pad(words).to(model.device))
+        )
+    return torch.cat(scores).cpu().view(shortlists.shape)
 
 
-def rank(model: Model, media: Embedded, texts: Embedded, links: Tensor, view: str, rule: Rule) -> Ranks:
+def rank(
+    model: RetrievalModel, media: Embedded, texts: Embedded, positives: Tensor, view: str, rule: Rule
+) -> Ranks:
     """Where the right answers stand, in both directions."""
     if rule == "reranked":
-        return Shortlists(model, media, texts, links, view).ranks(model.spec.scoring.rerank_weight)
+        return Shortlists(model, media, texts, positives, view).ranks(model.spec.scoring.rerank_weight)
     biases = _corrections(model, media, texts, view) if rule == "corrected" else ()
-    return rank_embeddings(media.vectors.to(model.device), texts.vectors, links, *biases)
+    return rank_embeddings(media.vectors.to(model.device), texts.vectors, positives, *biases)
 
 
-def _corrections(model: Model, media: Embedded, texts: Embedded, view: str) -> tuple[Tensor, Tensor]:
+def _corrections(model: RetrievalModel, media: Embedded, texts: Embedded, view: str) -> tuple[Tensor, Tensor]:
     return correction(model, media.vectors, "text"), correction(model, texts.vectors, view)
 
 
 class Shortlists:
     """Each query's best corrected candidates with their head scores, to be mixed at any weight."""
 
-    def __init__(self, model: Model, media: Embedded, texts: Embedded, links: Tensor, view: str) -> None:
+    def __init__(
+        self, model: RetrievalModel, media: Embedded, texts: Embedded, positives: Tensor, view: str
+    ) -> None:
         media_bias, text_bias = _corrections(model, media, texts, view)
-        self.corrected = rank_embeddings(media.vectors, texts.vectors, links, media_bias, text_bias)
-        self.to_text = _shortlist(model, media, texts, text_bias, links, queries_are_media=True)
-        self.to_media = _shortlist(model, texts, media, media_bias, links.flip(1), queries_are_media=False)
+        self.corrected = rank_embeddings(media.vectors, texts.vectors, positives, media_bias, text_bias)
+        self.to_text = _shortlist(model, media, texts, text_bias, positives, by_text=False)
+        self.to_media = _shortlist(model, texts, media, media_bias, positives.flip(1), by_text=True)
 
     def ranks(self, weight: float) -> Ranks:
         def reordered(before: Tensor, base: Tensor, head: Tensor, right: Tensor) -> Tensor:
@@ -92,23 +129,18 @@ class Shortlists:
 
 
 def _shortlist(
-    model: Model, queries: Embedded, gallery: Embedded, bias: Tensor, links: Tensor, queries_are_media: bool
+    model: RetrievalModel,
+    queries: Embedded,
+    gallery: Embedded,
+    bias: Tensor,
+    positives: Tensor,
+    by_text: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Corrected scores, head scores and whether each is a right answer, all [queries, depth]."""
     size = len(gallery.vectors)
-    depth = min(RERANK_DEPTH, size)
-    tops = [
-        (block @ gallery.vectors.T - bias).topk(depth) for block in queries.vectors.split(QUERIES_PER_BLOCK)
-    ]
-    candidates = torch.cat([top.indices for top in tops])
-    owners = torch.arange(len(candidates))[:, None].expand_as(candidates)
-    head = []
-    for asked, found in zip(
-        owners.split(QUERIES_PER_BLOCK), candidates.split(QUERIES_PER_BLOCK), strict=True
-    ):
-        query_tokens = [queries.tokens[index] for index in asked.flatten().tolist()]
-        found_tokens = [gallery.tokens[index] for index in found.flatten().tolist()]
-        sides = (query_tokens, found_tokens) if queries_are_media else (found_tokens, query_tokens)
-        head.append(head_scores(model, *sides).view(-1, depth))
-    right = torch.isin(owners * size + candidates, links[:, 0] * size + links[:, 1])
-    return torch.cat([top.values for top in tops]), torch.cat(head), right
+    blocks = queries.vectors.split(QUERIES_PER_BLOCK)
+    tops = [(block @ gallery.vectors.T - bias).topk(min(RERANK_DEPTH, size)) for block in blocks]
+    scores, candidates = map(torch.cat, zip(*tops, strict=True))
+    pair_numbers = torch.arange(len(candidates))[:, None] * size + candidates
+    right = torch.isin(pair_numbers, positives[:, 0] * size + positives[:, 1])
+    return scores, head_scores(model, queries.tokens, gallery.tokens, candidates, by_text), right

@@ -1,23 +1,22 @@
 """What a model's `config.json` says: all that is needed to build it, apart from weights."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from modalign.encoders.loading import EncoderSpec
+from modalign.features.dataset import JOINT
 
-JOINT_VIEW = "joint"
+LANGUAGE_TOWER = "language"
 STRATEGIES = ("converter", "perceiver")
 
-Start = Literal["cca", "aligned", "random"]
+Start = Literal["teacher", "cca", "aligned", "random"]
 RerankerKind = Literal["late-interaction", "matching"]
 Rule = Literal["cosine", "corrected", "reranked"]
 
-CLOSED_FORM: dict[str, Start] = {"cca": "cca", "zero-shot": "aligned"}  # Methods that are just a start.
-
-
-def media_of_view(view: str, modalities: Sequence[str]) -> tuple[str, ...]:
-    return tuple(modality for modality in modalities if view in (JOINT_VIEW, modality))
+CLOSED_FORM: dict[str, Start] = {
+    "cca": "cca",
+    "zero-shot": "aligned",
+}  # Methods with no fusion, and what they are.
 
 
 @dataclass(frozen=True)
@@ -28,6 +27,8 @@ class LanguageSpec:
     embedding_scale: float
     max_new_tokens: int
     prompt: str | None = None
+    beams: int = 1
+    length_penalty: float = 1.0
 
 
 @dataclass(frozen=True)
@@ -41,7 +42,10 @@ class Scoring:
 
 @dataclass(frozen=True)
 class ModelSpec:
-    """A model captions if it has `language`, and retrieves if it has none."""
+    """A model captions if it has `language`, and retrieves if it has none.
+
+    `word_dim` is the width of the head that reads a caption word by word; with 0 there is none.
+    """
 
     encoders: dict[str, EncoderSpec]
     fusion: str
@@ -49,6 +53,7 @@ class ModelSpec:
     embedding_dim: int
     output_dim: int = 0
     num_tokens: int | None = None
+    word_dim: int = 0
     fusion_options: dict[str, Any] = field(default_factory=dict)
     language: LanguageSpec | None = None
     reranker: RerankerKind | None = None
@@ -56,7 +61,9 @@ class ModelSpec:
 
     def __post_init__(self) -> None:
         if not self.media or ("text" in self.encoders) == bool(self.language):
-            raise ValueError("encoders must name a medium, and text unless there is a language model")
+            raise ValueError(
+                "encoders must name a modality to embed, and text unless there is a language model"
+            )
 
     @property
     def media(self) -> tuple[str, ...]:
@@ -68,5 +75,5 @@ class ModelSpec:
 
     @property
     def views(self) -> tuple[str, ...]:
-        """The ways to look at an item: all of its media fused, which comes first, and each alone."""
-        return (JOINT_VIEW, *self.media) if len(self.media) > 1 else self.media
+        """The sets of modalities that are trained and scored: all of them fused, then each alone."""
+        return (JOINT, *self.media) if len(self.media) > 1 else self.media

@@ -1,1 +1,8 @@
-"""Objectives, the one training loop, and what a run keeps on disk."""
+"""Objectives as lists of stages, the one loop that runs them, and what a run keeps on disk."""
+
+from modalign.training.captioning import Captioning
+from modalign.training.loop import ClosedForm, Stage
+from modalign.training.objective import Objective, register_objective
+from modalign.training.retrieval import Retrieval
+
+__all__ = ["Captioning", "ClosedForm", "Objective", "Retrieval", "Stage", "register_objective"]

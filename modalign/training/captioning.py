@@ -1,67 +1,117 @@
 """The caption objective: a language model, given the fused tokens, should write the item's captions."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from modalign import distributed
 from modalign.encoders import Tokens
-from modalign.models.model import Model
-from modalign.models.spec import media_of_view
-from modalign.training.corpus import Corpus
-from modalign.training.loop import Objective
+from modalign.features.dataset import CaptionBatch, Chunk, FeatureDataset
+from modalign.models.connector import Loss
+from modalign.models.model import TextModel
+from modalign.models.writer import Writer
+from modalign.training.loop import ClosedForm, Stage
+from modalign.training.objective import Objective, register_objective
 
 VALIDATION_ITEMS = 128  # Each costs a pass through the language model, at every validation.
-ITEMS_PER_PASS = {"cpu": 16, "cuda": 128}
+WORD_VALIDATION_ITEMS = 512
 
 
-def prefixes(
-    model: Model, corpus: Corpus, items: Tensor, view: str, per_pass: int | None = None
-) -> Iterator[tuple[Tensor, tuple[str, ...], Tokens]]:
-    """Yield places in `items`, their media under `view` (all they have, if not that), and their prefix."""
-    for group, modalities in corpus.groups(items, model.device):
-        media = media_of_view(view, modalities) or modalities
-        for places in group.split(per_pass or ITEMS_PER_PASS.get(model.device.type, 16)):
-            yield places, media, model.alignment(corpus.batch(model, media, items[places]))
+class WordBatch(NamedTuple):
+    """`words` [B, n] are the content words of each item's captions, with repeats."""
+
+    media: Chunk
+    words: Tokens
 
 
-def caption_losses(
-    model: Model, corpus: Corpus, items: Tensor, captions: Sequence[Sequence[str]], view: str
-) -> tuple[Tensor, Tensor]:
-    """The summed loss of `captions[i]` given the media of `items[i]`, and its token count: [n], [n]."""
-    losses, counts = (torch.zeros(len(items), device=model.device) for _ in range(2))
-    for places, media, prefix in prefixes(model, corpus, items, view):
-        texts = [captions[place] for place in places.tolist()]
-        loss, count = model.language_model.caption_loss(prefix, media, texts, model.prompt_for(media))
-        losses[places], counts[places] = loss, count.float()
-    return losses, counts
-
-
+@register_objective("caption")
 class Captioning(Objective):
-    """With several media, every other step shows one of them alone, so that each can caption by itself."""
+    """With several modalities, every other step shows one alone, so that each can caption by itself."""
 
-    higher_is_better = False
+    model: TextModel
+    network: Writer
+    writes_text = True
 
-    def __init__(self, model: Model, train: Corpus, validation: Corpus) -> None:
-        super().__init__(model, train, validation, {"alignment": model.alignment, **model.towers})
+    def stages(self) -> Iterator[Stage | ClosedForm]:
+        yield ClosedForm("statistics", self.prepare)
+        if self.source:
+            yield ClosedForm("source", self.copy_source)
+        if self.experiment.settings.word_warm_up and not (
+            self.continues or self.model.language_model.trainable
+        ):
+            yield from self.word_warm_up()
+        learns = ("fusion", "token_norms", "prefix_norm", "prefix_offset", *self.network.learning_towers)
+        yield Stage(
+            "captioning",
+            self.loss,
+            learns,
+            self.batches,
+            self.validation_loss,
+            self.recipe,
+            higher_is_better=False,
+            may_keep_step_0=self.continues,
+            main=True,
+        )
 
-    def loss(self, items: Tensor, step: int) -> Tensor:
+    def loss(self, batch: CaptionBatch) -> Loss:
+        return self.network(batch)
+
+    def batches(self, items: Tensor, step: int) -> Iterator[CaptionBatch]:
+        for batch in self.train.caption_batches(distributed.own_share(items), self._view_at(step)):
+            yield batch._replace(weight=0.0) if distributed.is_idle(len(items)) else batch
+
+    def validation_loss(self) -> float:
+        view = self.model.spec.views[0]
+        batches = self.validation.caption_batches(self.validation.sample(view, VALIDATION_ITEMS), view)
+        return _mean(map(self.loss, batches))
+
+    def word_warm_up(self) -> Iterator[Stage | ClosedForm]:
+        """Teach the fused tokens to point at the embeddings of their captions' words."""
+        language_model = self.model.language_model
+        # Validation items count towards which words are known, but no gradient comes from them.
+        held_out = self.validation.sample(self.model.spec.views[0], WORD_VALIDATION_ITEMS)
+        items = [*self.train.items, *(self.validation.items[item] for item in held_out.tolist())]
+        ids, places = language_model.content_words([item.captions for item in items])
+        if len(ids) < 2:
+            return
+        embeddings = language_model.word_embeddings(ids)
+
+        def word_batches(
+            dataset: FeatureDataset, members: Tensor, words: list[list[int]], view: str
+        ) -> Iterator[WordBatch]:
+            for chunk in dataset.chunks(members, view):
+                rows = [torch.tensor(words[place], dtype=torch.long) for place in chunk.places.tolist()]
+                yield WordBatch(chunk, Tokens.pad(rows).to(self.model.device))
+
+        def batches(members: Tensor, step: int) -> Iterator[WordBatch]:
+            own = distributed.own_share(members)
+            words = [[] if distributed.is_idle(len(members)) else places[item] for item in own.tolist()]
+            return word_batches(self.train, own, words, self._view_at(step))
+
+        def loss(batch: WordBatch) -> Loss:
+            log_probabilities = self.network.word_log_probabilities(
+                self.network.encode(batch.media), embeddings
+            )
+            words, mask = batch.words
+            return Loss(-(log_probabilities.gather(1, words) * mask).sum(), mask.sum())
+
+        def validate() -> float:
+            words = places[len(self.train) :]
+            return _mean(map(loss, word_batches(self.validation, held_out, words, self.model.spec.views[0])))
+
+        yield ClosedForm("word centre", lambda: self.network.centre_on(embeddings))
+        learns = ("fusion", "token_norms")
+        yield Stage(
+            "words", loss, learns, batches, validate, self.experiment.recipe("words"), higher_is_better=False
+        )
+
+    def _view_at(self, step: int) -> str:
         media = self.model.spec.media
-        view = media[step // 2 % len(media)] if step % 2 else self.model.spec.views[0]
-        own = distributed.own_share(items)
-        total, count = self._totals(self.train_corpus, own, view)
-        everyone = torch.stack([total.detach(), count])
-        distributed.sum_over_processes([everyone])
-        # The value is the whole batch's, and the gradient this process's part of it.
-        return (total - total.detach() + everyone[0]) / everyone[1]
+        return media[step // 2 % len(media)] if step % 2 else self.model.spec.views[0]
 
-    def validate(self) -> float:
-        corpus, view = self.validation_corpus, self.model.spec.views[0]
-        total, count = self._totals(corpus, corpus.sample(view, VALIDATION_ITEMS), view)
-        return float(total / count)
 
-    def _totals(self, corpus: Corpus, items: Tensor, view: str) -> tuple[Tensor, Tensor]:
-        captions = [corpus.items[item].captions for item in items.tolist()]
-        losses, counts = caption_losses(self.model, corpus, items, captions, view)
-        return losses.sum(), counts.sum()
+def _mean(losses: Iterator[Loss]) -> float:
+    totals, counts = zip(*losses, strict=True)
+    return float(sum(totals)) / max(float(sum(counts)), 1.0)

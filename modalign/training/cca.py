@@ -1,4 +1,4 @@
-"""Canonical correlation analysis: a linear alignment in closed form. It is a control, and a start."""
+"""Canonical correlation analysis: a linear alignment in closed form. It is a control, and a teacher."""
 
 import itertools
 
@@ -7,10 +7,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from modalign.evaluation import rank_embeddings
-from modalign.models.model import Model
-from modalign.models.network import START_NORM
-from modalign.models.spec import media_of_view
-from modalign.training.corpus import Corpus
+from modalign.features.dataset import FeatureDataset, modalities_of
+from modalign.models.embedder import INITIAL_NORM
+from modalign.models.model import RetrievalModel
+from modalign.training.objective import fit_summary_norms, summaries_of
 
 RIDGES = (0.1, 0.3, 1.0, 3.0)
 TEXT_RIDGE_SHARE = 0.3
@@ -19,13 +19,14 @@ ITEMS_PER_BLOCK = 2048
 
 
 @torch.no_grad()
-def fit_cca(model: Model, train: Corpus, validation: Corpus) -> None:
+def fit_cca(model: RetrievalModel, train: FeatureDataset, validation: FeatureDataset) -> None:
     """Set the model's shortcuts. Validation picks the ridge, and how much strong directions count."""
+    fit_summary_norms(model.network.summary_norms, model, train)
     media_moment, text_moment, cross_moment = _second_moments(model, train)
     media_spread, media_axes = torch.linalg.eigh(media_moment)
     text_spread, text_axes = torch.linalg.eigh(text_moment)
     rotated = media_axes.T @ cross_moment @ text_axes
-    media, texts, links = _standard_summaries(model, validation, torch.arange(len(validation)))
+    media, texts, positives = _standard_summaries(model, validation, torch.arange(len(validation)))
     width = model.spec.embedding_dim
 
     candidates = []
@@ -40,28 +41,28 @@ def fit_cca(model: Model, train: Corpus, validation: Corpus) -> None:
         for power in CORRELATION_POWERS:
             media_map, text_map = (side * correlations[:width] ** power for side in directions)
             vectors = F.normalize(media @ media_map, dim=-1), F.normalize(texts @ text_map, dim=-1)
-            candidates.append((rank_embeddings(*vectors, links).mean_recall, media_map, text_map))
+            candidates.append((rank_embeddings(*vectors, positives).mean_recall, media_map, text_map))
     _, media_map, text_map = max(candidates, key=lambda candidate: candidate[0])
 
-    media_maps = _to_start_norm(media_map, media_moment).split(
+    media_maps = _to_initial_norm(media_map, media_moment).split(
         [2 * w for w in model.spec.media_dims.values()]
     )
     maps = {
         **dict(zip(model.spec.media, media_maps, strict=True)),
-        "text": _to_start_norm(text_map, text_moment),
+        "text": _to_initial_norm(text_map, text_moment),
     }
     for modality, weight in maps.items():
         padded = F.pad(weight, (0, width - weight.shape[1]))
-        model.retrieval.shortcuts[modality].get_parameter("weight").copy_(padded.T)
+        model.network.shortcuts[modality].get_parameter("weight").copy_(padded.T)
 
 
-def _second_moments(model: Model, corpus: Corpus) -> tuple[Tensor, Tensor, Tensor]:
+def _second_moments(model: RetrievalModel, dataset: FeatureDataset) -> tuple[Tensor, Tensor, Tensor]:
     """Means of media·mediaᵀ, text·textᵀ and media·textᵀ, over items and views, a block at a time."""
     widths = [2 * width for width in model.spec.media_dims.values()]
     totals: list[Tensor] = []
-    for items in torch.arange(len(corpus)).split(ITEMS_PER_BLOCK):
-        media, texts, links = _standard_summaries(model, corpus, items)
-        rows, columns = links.to(model.device).T
+    for items in torch.arange(len(dataset)).split(ITEMS_PER_BLOCK):
+        media, texts, positives = _standard_summaries(model, dataset, items)
+        rows, columns = positives.to(model.device).T
         share = (1 / rows.bincount()[rows])[:, None]  # An item counts once, however many captions it has.
         weighted = texts[columns] * share.sqrt()
         mean_text = texts.new_zeros(len(items), texts.shape[1]).index_put_(
@@ -75,28 +76,30 @@ def _second_moments(model: Model, corpus: Corpus) -> tuple[Tensor, Tensor, Tenso
             shown.T @ mean_text.repeat(repeats, 1) / repeats,
         ]
         totals = [total + part for total, part in itertools.zip_longest(totals, block, fillvalue=0)]  # type: ignore[misc]
-    media_moment, text_moment, cross_moment = (total / len(corpus) for total in totals)
+    media_moment, text_moment, cross_moment = (total / len(dataset) for total in totals)
     return media_moment, text_moment, cross_moment
 
 
-def _channels(model: Model, view: str, widths: list[int]) -> Tensor:
-    shown = [modality in media_of_view(view, model.spec.media) for modality in model.spec.media]
+def _channels(model: RetrievalModel, view: str, widths: list[int]) -> Tensor:
+    shown = [modality in modalities_of(view, model.spec.media) for modality in model.spec.media]
     return torch.tensor(shown).repeat_interleave(torch.tensor(widths)).to(model.device)
 
 
-def _standard_summaries(model: Model, corpus: Corpus, items: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """The items' summaries side by side (zero for an absent medium), their texts' summaries, and links."""
-    norms = model.retrieval.summary_norms
+def _standard_summaries(
+    model: RetrievalModel, dataset: FeatureDataset, items: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The items' summaries side by side (zero for an absent modality), their texts', and positives."""
+    norms = model.network.summary_norms
     blocks = []
     for modality, width in model.spec.media_dims.items():
         block = torch.zeros(len(items), 2 * width, device=model.device)
-        if (present := corpus.has(modality)[items]).any():
-            block[present] = norms[modality](corpus.summaries_of(model, modality, items[present]))
+        if (present := dataset.has(modality)[items]).any():
+            block[present] = norms[modality](summaries_of(model, dataset, modality, items[present]))
         blocks.append(block)
-    texts, links = corpus.texts_of(items)
-    return torch.cat(blocks, 1), norms["text"](corpus.summaries_of(model, "text", texts)), links
+    texts, positives = dataset.texts_of(items)
+    return torch.cat(blocks, 1), norms["text"](summaries_of(model, dataset, "text", texts)), positives
 
 
-def _to_start_norm(projection: Tensor, moment: Tensor) -> Tensor:
+def _to_initial_norm(projection: Tensor, moment: Tensor) -> Tensor:
     mean_square = (projection * (moment @ projection)).sum()
-    return projection * START_NORM / mean_square.clamp(min=1e-12).sqrt()
+    return projection * INITIAL_NORM / mean_square.clamp(min=1e-12).sqrt()

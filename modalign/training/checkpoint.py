@@ -1,4 +1,4 @@
-"""A training run's state, in one safetensors file that is whole or absent."""
+"""What a stage keeps on disk while it runs: its checkpoint, and its learning curve."""
 
 import json
 from collections import defaultdict
@@ -8,13 +8,14 @@ from statistics import fmean
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from modalign import distributed
-from modalign.errors import ModalignError
-from modalign.models.weights import load_own_state, own_state, read_tensors, write_tensors
+from modalign.errors import ModalignError, import_extra
+from modalign.models.migrations import migrate_checkpoint_weights
+from modalign.models.weights import read_tensors, write_tensors
 from modalign.progress import note
-from modalign.storage import FORMAT_VERSION, check_version
+from modalign.storage import FORMAT_VERSION, check_version, write_text
 
 
 @dataclass
@@ -32,59 +33,72 @@ class History:
         scores = [point["validation"] for point in self.curve]
         return len(scores) - 1 - scores.index(scores[self.best], min(self.best, 1))
 
-    def record(self, score: float, epoch: float, higher_is_better: bool, start_is_model: bool) -> bool:
-        """Add a point, and say whether it is the best. A tie goes to the later one.
-
-        A start that is a model in its own right must be beaten; a random one is never kept.
-        """
+    def record(self, score: float, epoch: float, higher_is_better: bool, may_keep_step_0: bool) -> bool:
+        """Add a point, and say whether it is the best. A tie goes to the later one, but step 0 wins it."""
         loss = fmean(self.losses) if self.losses else None
         self.curve.append(
             {"epoch": round(epoch, 3), "seconds": self.seconds, "loss": loss, "validation": score}
         )
         self.losses.clear()
         gain = (score - self.curve[self.best]["validation"]) * (1 if higher_is_better else -1)
-        beats_start = gain > 0 or not start_is_model
-        if gain >= 0 if self.best else beats_start:
+        replaces_step_0 = gain > 0 or not may_keep_step_0
+        if gain >= 0 if self.best else replaces_step_0:
             self.best = len(self.curve) - 1
         return self.best == len(self.curve) - 1
 
 
-def write_checkpoint(
-    path: Path, module: nn.Module, optimizer: torch.optim.Optimizer, history: History, best: dict[str, Tensor]
-) -> None:
+@dataclass
+class Checkpoint:
+    """A stage's state, in one safetensors file that is whole or absent."""
+
+    history: History
+    weights: dict[str, Tensor]
+    best_weights: dict[str, Tensor]
+    moments: dict[int, dict[str, Tensor]]  # The optimizer's state, by the parameter's number.
+
+    def write(self, path: Path) -> None:
+        if distributed.rank():
+            return
+        record = json.dumps({"format_version": FORMAT_VERSION, **asdict(self.history)}).encode()
+        sections: dict[Any, dict[str, Tensor]] = {
+            "history": {"json": torch.frombuffer(bytearray(record), dtype=torch.uint8)},
+            "now": self.weights,
+            "best": self.best_weights,
+        }
+        tensors = {
+            f"{section}/{name}": tensor
+            for section, members in (sections | self.moments).items()
+            for name, tensor in members.items()
+        }
+        write_tensors(path, tensors)
+
+    @classmethod
+    def read(cls, path: Path) -> "Checkpoint | None":
+        if not distributed.from_first_process(path.exists()):
+            return None
+        sections: dict[str, dict[str, Tensor]] = defaultdict(dict)
+        for key, tensor in read_tensors(path).items():
+            section, _, name = key.partition("/")
+            sections[section][name] = tensor
+        if "history" not in sections:
+            raise ModalignError(f"{path} is not a modalign checkpoint.")
+        record = json.loads(sections.pop("history")["json"].numpy().tobytes())
+        version = record.pop("format_version", None)
+        check_version(path, version)
+        weights = [sections.pop("now"), sections.pop("best")]
+        now, best = map(migrate_checkpoint_weights, weights) if version == 1 else weights
+        note(f"Resuming from step {record['step']} of {path}.")
+        return cls(History(**record), now, best, {int(number): state for number, state in sections.items()})
+
+
+def write_curve(path: Path, curve: list[dict[str, Any]], tensorboard: bool) -> None:
+    """Record the last point of `curve`. The file is written anew, so a resumed run repeats no line."""
     if distributed.rank():
         return
-    record = json.dumps({"format_version": FORMAT_VERSION, **asdict(history)}).encode()
-    tensors = {
-        "history/json": torch.frombuffer(bytearray(record), dtype=torch.uint8),
-        **{f"now/{name}": tensor for name, tensor in own_state(module).items()},
-        **{f"best/{name}": tensor for name, tensor in best.items()},
-        **{
-            f"{index}/{name}": tensor
-            for index, moments in optimizer.state_dict()["state"].items()
-            for name, tensor in moments.items()
-        },
-    }
-    write_tensors(path, tensors)
-
-
-def read_checkpoint(
-    path: Path, module: nn.Module, optimizer: torch.optim.Optimizer
-) -> tuple[History, dict[str, Tensor]]:
-    """Restore `module` and `optimizer` if there is a checkpoint. Returns the history and the best weights."""
-    if not distributed.from_first_process(path.exists()):
-        return History(), {}
-    sections: dict[str, dict[str, Tensor]] = defaultdict(dict)
-    for key, tensor in read_tensors(path).items():
-        section, _, name = key.partition("/")
-        sections[section][name] = tensor
-    if "history" not in sections:
-        raise ModalignError(f"{path} is not a modalign checkpoint.")
-    record = json.loads(sections.pop("history")["json"].numpy().tobytes())
-    check_version(path, record.pop("format_version", None))
-    load_own_state(module, sections.pop("now"), path)
-    best = sections.pop("best")
-    state = {int(index): moments for index, moments in sections.items()}
-    optimizer.load_state_dict({**optimizer.state_dict(), "state": state})
-    note(f"Resuming from step {record['step']} of {path}.")
-    return History(**record), best
+    write_text(path, "".join(json.dumps(point) + "\n" for point in curve))
+    if tensorboard:
+        boards = import_extra("torch.utils.tensorboard", "tensorboard")
+        with boards.SummaryWriter(path.parent / "tensorboard") as board:
+            for name, value in curve[-1].items():
+                if value is not None:
+                    board.add_scalar(f"{path.stem}/{name}", value, len(curve) - 1)

@@ -1,4 +1,4 @@
-"""The one training loop. Objectives plug into it.
+"""The one training loop, and the stages that it runs.
 
 Batches, dropout and the learning rate are functions of the seed and the step alone. So all methods
 see the same batches, and on a CPU a resumed run ends with the very weights of an uninterrupted one.
@@ -6,138 +6,225 @@ see the same batches, and on a CPU a resumed run ends with the very weights of a
 
 import math
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 
 from modalign import distributed
 from modalign.errors import ModalignError
 from modalign.hardware import autocast
+from modalign.models.connector import Loss
 from modalign.models.model import Model
 from modalign.models.weights import load_own_state, own_state
 from modalign.progress import progress
-from modalign.training.checkpoint import History, read_checkpoint, write_checkpoint
-from modalign.training.corpus import Corpus
-from modalign.training.metrics_log import MetricsLog
+from modalign.training.checkpoint import Checkpoint, History, write_curve
+from modalign.training.optimizers import build_optimizer
 from modalign.training.recipe import Recipe
-from modalign.training.seeding import seed_torch
 
 CHECKPOINT_SECONDS = 60
 WARM_UP_SHARE = 0.1
 MAX_GRADIENT_NORM = 1.0
-PRETRAINED_RATE_FACTOR = 0.03
 
 
 class Diverged(ModalignError):
     """Training reached NaN or infinity."""
 
 
-class Objective(nn.Module):
-    """Holds the `parts` that it trains, and says what a batch costs and how good the model is."""
+@dataclass(frozen=True)
+class Stage:
+    """A stretch of gradient descent.
 
-    higher_is_better: bool
-    start_is_model = False
+    Args:
+        name: Names the stage's checkpoint, so it must be unique in a run.
+        loss: A batch in, a `Loss` out.
+        learns: The parts of the network that train, by attribute name.
+        batches: The step's items and its number in; this process's batches out, whose gradients add up.
+        validate: Scores the network as it stands. The weights that score best are kept.
+        recipe: Epochs, batch size and learning rate.
+        higher_is_better: Of what `validate` returns.
+        may_keep_step_0: Whether the network is a usable model before the first step.
+        main: Whether this is the objective's own stage, whose curve and score stand for the run.
+    """
 
-    def __init__(
-        self, model: Model, train: Corpus, validation: Corpus, parts: Mapping[str, nn.Module]
-    ) -> None:
-        super().__init__()
+    name: str
+    loss: Callable[[Any], Loss]
+    learns: tuple[str, ...]
+    batches: Callable[[Tensor, int], Iterable[Any]]
+    validate: Callable[[], float]
+    recipe: Recipe
+    higher_is_better: bool = True
+    may_keep_step_0: bool = False
+    main: bool = False
+
+
+@dataclass(frozen=True)
+class ClosedForm:
+    """A stage that needs no gradients. It is quick, so a resumed run just solves it again.
+
+    Where `solve` reuses an earlier solution, it returns the seconds that this one took.
+    """
+
+    name: str
+    solve: Callable[[], float | None]
+
+
+@dataclass(frozen=True)
+class Loop:
+    """Runs the stages of one model on `item_count` training items, with checkpoints in `folder`."""
+
+    model: Model
+    item_count: int
+    seed: int
+    folder: Path
+    tensorboard: bool = False
+
+    def run(self, stage: Stage | ClosedForm) -> History:
+        if isinstance(stage, Stage):
+            return self._descend(stage)
+        started = time.monotonic()
+        with torch.no_grad():
+            reused_seconds = stage.solve() or 0.0
+        # SVD results can differ between machines, so broadcast rank 0's.
+        distributed.broadcast(own_state(self.model.network).values())
+        return History(seconds=time.monotonic() - started + reused_seconds)
+
+    def _descend(self, stage: Stage) -> History:
+        """Train, or go on from the stage's checkpoint. Ends with the weights that validated best."""
+        network, recipe = self.model.network, stage.recipe
+        batches_per_epoch = math.ceil(self.item_count / recipe.batch_size)
+        steps = math.ceil(recipe.epochs * batches_per_epoch)
+        checks = {math.ceil(steps * check / recipe.validations) for check in range(recipe.validations + 1)}
+        gradients = Gradients(self.model, stage)
+        optimizer = build_optimizer(network, gradients.parameters, recipe, self.model.dtype)
+        peak_rates = [group["lr"] for group in optimizer.param_groups]
+        path = self.folder / f"checkpoint-{stage.name}.safetensors"
+        history, best = History(), {}
+        if stored := Checkpoint.read(path):
+            history, best = stored.history, stored.best_weights
+            load_own_state(network, stored.weights, path, stage.learns)
+            optimizer.load_state_dict({**optimizer.state_dict(), "state": stored.moments})
+        started, saved = time.monotonic() - history.seconds, time.monotonic()
+
+        def validate() -> None:
+            with torch.no_grad(), autocast(self.model.device, self.model.dtype):
+                network.eval()
+                score = distributed.from_first_process(stage.validate())
+            self._check_finite(score, stage, history.step)
+            history.seconds = time.monotonic() - started
+            epoch = history.step / batches_per_epoch
+            if history.record(score, epoch, stage.higher_is_better, stage.may_keep_step_0):
+                best.update(
+                    {name: tensor.clone() for name, tensor in own_state(network, stage.learns).items()}
+                )
+            log = "metrics.jsonl" if stage.main else f"metrics-{stage.name}.jsonl"
+            write_curve(self.folder / log, history.curve, self.tensorboard)
+
+        if not history.curve:
+            validate()
+        with progress(self._label(stage), steps, history.step) as advance:
+            while history.step < steps and history.checks_without_gain < (recipe.patience or math.inf):
+                epoch, batch = divmod(history.step, batches_per_epoch)
+                order = torch.from_numpy(
+                    np.random.default_rng([self.seed, epoch]).permutation(self.item_count)
+                )
+                seed_torch(self.model.device, self.seed, history.step, distributed.rank())
+                for group, peak in zip(optimizer.param_groups, peak_rates, strict=True):
+                    group["lr"] = peak * rate_factor(history.step, steps)
+                loss = gradients.compute(order.tensor_split(batches_per_epoch)[batch], history.step)
+                self._check_finite(loss, stage, history.step + 1)
+                optimizer.step()
+                history.step += 1
+                history.losses.append(loss)
+                if history.step in checks:
+                    validate()
+                if history.step in checks or time.monotonic() - saved > CHECKPOINT_SECONDS:
+                    history.seconds = time.monotonic() - started
+                    moments = optimizer.state_dict()["state"]
+                    Checkpoint(history, own_state(network, stage.learns), best, moments).write(path)
+                    saved = time.monotonic()
+                advance(1)
+        load_own_state(network, best, path, stage.learns)
+        network.eval().zero_grad()
+        return history
+
+    def _label(self, stage: Stage) -> str:
+        return f"Training {self.model.spec.fusion}, seed {self.seed}" + (
+            "" if stage.main else f", {stage.name}"
+        )
+
+    def _check_finite(self, value: float, stage: Stage, step: int) -> None:
+        if not math.isfinite(value):
+            raise Diverged(
+                f"{self._label(stage)}: the loss or its gradient is not finite at step {step}. The last good "
+                f"checkpoint is kept in {self.folder}. Try a lower --learning-rate, with a new --out."
+            )
+
+
+class Gradients:
+    """Computes a step's gradients, summed over its batches and over the processes."""
+
+    def __init__(self, model: Model, stage: Stage) -> None:
         self.model = model
-        self.train_corpus = train
-        self.validation_corpus = validation
-        self.parts = nn.ModuleDict(
-            {name: part for name, part in parts.items() if any(p.requires_grad for p in part.parameters())}
+        self.stage = stage
+        state = own_state(model.network, stage.learns, keep_vars=True)
+        self.parameters = list(dict.fromkeys(tensor for tensor in state.values() if tensor.requires_grad))
+        self.loss: nn.Module = _StageLoss(stage.loss, self.parameters)
+        if distributed.world_size() > 1:  # A step may leave out a modality, and so its weights.
+            self.loss = DistributedDataParallel(self.loss, find_unused_parameters=True)
+
+    @torch.enable_grad()
+    def compute(self, items: Tensor, step: int) -> float:
+        """Leave clipped gradients on the parameters. Returns the loss, or NaN if they are not finite."""
+        network = self.model.network
+        network.eval().zero_grad()
+        for name in self.stage.learns:
+            if isinstance(part := network.get_part(name), nn.Module):
+                part.train()
+        totals = torch.zeros(2, device=self.model.device)
+        batches = list(self.stage.batches(items, step))
+        for batch in batches:
+            with self._exchange(batch is batches[-1]):
+                with autocast(self.model.device, self.model.dtype):
+                    total, count = self.loss(batch)
+                total.backward()
+            totals[0] += total.detach()
+            totals[1] += count
+        total, count = distributed.summed(totals)
+        count = count.clamp(min=1)
+        scale = distributed.world_size() / count  # DistributedDataParallel takes the mean over processes.
+        for parameter in self.parameters:
+            parameter.grad = (
+                torch.zeros_like(parameter) if parameter.grad is None else parameter.grad.mul_(scale)
+            )
+        norm = nn.utils.clip_grad_norm_(self.parameters, MAX_GRADIENT_NORM)
+        return float(total / count + 0 * norm)
+
+    def _exchange(self, now: bool) -> AbstractContextManager[Any]:
+        """Gradients cross between processes once a step, with its last batch."""
+        return (
+            self.loss.no_sync()
+            if isinstance(self.loss, DistributedDataParallel) and not now
+            else nullcontext()
         )
 
-    def loss(self, items: Tensor, step: int) -> Tensor:
-        """The whole batch's loss. Summed over processes, its gradients are the whole batch's too."""
-        raise NotImplementedError
 
-    def validate(self) -> float:
-        raise NotImplementedError
+class _StageLoss(nn.Module):
+    """Shows DistributedDataParallel the weights that learn, and no frozen tower that it would copy."""
 
+    def __init__(self, loss: Callable[[Any], Loss], parameters: list[Tensor]) -> None:
+        super().__init__()
+        self.weights = nn.ParameterList(parameters)
+        self.compute = lambda batch: loss(batch)  # A module assigned here would count as a child.
 
-def fit(
-    objective: Objective, recipe: Recipe, seed: int, folder: Path, label: str, log: MetricsLog
-) -> History:
-    """Train, or go on from the checkpoint in `folder`. Ends with the weights that validated best."""
-    model, size = objective.model, len(objective.train_corpus)
-    batches_per_epoch = math.ceil(size / recipe.batch_size)
-    steps = math.ceil(recipe.epochs * batches_per_epoch)
-    validation_steps = {
-        math.ceil(steps * check / recipe.validations) for check in range(recipe.validations + 1)
-    }
-    optimizer = _optimizer(objective, recipe)
-    peak_rates = [group["lr"] for group in optimizer.param_groups]
-    checkpoint = folder / f"checkpoint-{type(objective).__name__.lower()}.safetensors"
-    distributed.copy_from_first_process(own_state(objective).values())
-    history, best = read_checkpoint(checkpoint, objective, optimizer)
-    started = time.monotonic() - history.seconds
-    saved = time.monotonic()
-
-    def diverged(step: int) -> Diverged:
-        return Diverged(
-            f"{label}: the loss or its gradient is not finite at step {step}. The last good checkpoint "
-            f"is kept in {folder}. Try a lower --learning-rate, with a new --out."
-        )
-
-    def validate() -> None:
-        with torch.no_grad(), autocast(model.device, model.dtype):
-            objective.eval()
-            score = distributed.from_first_process(objective.validate())
-        if not math.isfinite(score):
-            raise diverged(history.step)
-        history.seconds = time.monotonic() - started
-        epoch = history.step / batches_per_epoch
-        if history.record(score, epoch, objective.higher_is_better, objective.start_is_model):
-            best.update({name: tensor.clone() for name, tensor in own_state(objective).items()})
-        log.write(history.curve)
-
-    if not history.curve:
-        validate()
-    with progress(label, steps, history.step) as advance:
-        while history.step < steps and history.checks_without_gain < (recipe.patience or math.inf):
-            epoch, batch = divmod(history.step, batches_per_epoch)
-            order = torch.from_numpy(np.random.default_rng([seed, epoch]).permutation(size))
-            seed_torch(model.device, seed, history.step, distributed.rank())
-            for group, peak in zip(optimizer.param_groups, peak_rates, strict=True):
-                group["lr"] = peak * rate_factor(history.step, steps)
-            loss = compute_gradients(objective, order.tensor_split(batches_per_epoch)[batch], history.step)
-            if not math.isfinite(loss):
-                raise diverged(history.step + 1)
-            optimizer.step()
-            history.step += 1
-            history.losses.append(loss)
-            if history.step in validation_steps:
-                validate()
-            if history.step in validation_steps or time.monotonic() - saved > CHECKPOINT_SECONDS:
-                history.seconds = time.monotonic() - started
-                write_checkpoint(checkpoint, objective, optimizer, history, best)
-                saved = time.monotonic()
-            advance(1)
-    load_own_state(objective, best, checkpoint)
-    objective.eval().zero_grad()
-    return history
-
-
-@torch.enable_grad()
-def compute_gradients(objective: Objective, items: Tensor, step: int) -> float:
-    """Leave clipped gradients on the parameters. Returns the loss, or NaN if they are not finite."""
-    parameters = [parameter for parameter in objective.parameters() if parameter.requires_grad]
-    objective.train().zero_grad()
-    with autocast(objective.model.device, objective.model.dtype):
-        loss = objective.loss(items, step)
-    if loss.requires_grad:  # A process may have been given no item.
-        loss.backward()
-    for parameter in parameters:
-        if parameter.grad is None:
-            parameter.grad = torch.zeros_like(parameter)
-    distributed.sum_over_processes([parameter.grad for parameter in parameters if parameter.grad is not None])
-    norm = nn.utils.clip_grad_norm_(parameters, MAX_GRADIENT_NORM)
-    return float(loss.detach() + 0 * norm)
+    def forward(self, batch: Any) -> Loss:
+        return self.compute(batch)
 
 
 def rate_factor(step: int, steps: int) -> float:
@@ -145,22 +232,16 @@ def rate_factor(step: int, steps: int) -> float:
     return min((step + 1) / math.ceil(WARM_UP_SHARE * steps), 0.5 + 0.5 * math.cos(math.pi * step / steps))
 
 
-def _optimizer(objective: Objective, recipe: Recipe) -> torch.optim.Optimizer:
-    pretrained = {
-        parameter
-        for part in objective.modules()
-        if getattr(part, "pretrained", False)
-        for parameter in part.parameters()
-    }
-    groups: dict[tuple[float, float], list[nn.Parameter]] = {}
-    for parameter in objective.parameters():
-        if parameter.requires_grad:
-            rate = recipe.learning_rate * (PRETRAINED_RATE_FACTOR if parameter in pretrained else 1)
-            groups.setdefault((rate, recipe.weight_decay if parameter.dim() > 1 else 0.0), []).append(
-                parameter
-            )
-    return torch.optim.AdamW(
-        [{"params": members, "lr": rate, "weight_decay": decay} for (rate, decay), members in groups.items()],
-        betas=(0.9, 0.98),
-        fused=True,
-    )
+def seed_torch(device: torch.device, *keys: int) -> None:
+    """Make the random state a function of `keys`."""
+    seed = int(np.random.SeedSequence(keys).generate_state(1)[0])
+    torch.default_generator.manual_seed(seed)
+    if device.type == "cuda":
+        torch.cuda.default_generators[device.index].manual_seed(seed)
+    elif device.type != "cpu":
+        torch.manual_seed(seed)
+
+
+def own_random_state(device: torch.device) -> AbstractContextManager[None]:
+    """Give the caller's random state back at the end."""
+    return torch.random.fork_rng(devices=[device] if device.type == "cuda" else [])

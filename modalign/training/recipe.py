@@ -1,4 +1,4 @@
-"""How long and how hard to train: defaults that follow the kind of model and the size of the data."""
+"""How long and how hard to train: defaults that follow the kind of stage and the size of the data."""
 
 import math
 from dataclasses import dataclass, replace
@@ -8,7 +8,11 @@ from modalign.settings import Settings
 
 @dataclass(frozen=True)
 class Recipe:
-    """By default, `epochs` stretches or shrinks so that the steps stay within `step_range`."""
+    """By default, `epochs` stretches or shrinks so that the steps stay within `step_range`.
+
+    The last three are for a model with a teacher: the weight of the distillation loss, the noise on the
+    features that both see, in standard deviations, and the first scale of the contrastive logits.
+    """
 
     epochs: float
     batch_size: int
@@ -18,33 +22,53 @@ class Recipe:
     weight_decay: float = 0.1
     validations: int = 10
     patience: int | None = None
+    muon: bool = False
+    teacher_weight: float = 0.0
+    noise: float = 0.0
+    logit_scale: float | None = None
 
     def sized_for(self, items: int) -> "Recipe":
         batches = math.ceil(items / self.batch_size)
         fewest, most = self.step_range
         return replace(self, epochs=min(max(self.epochs, fewest / batches), max(most / batches, 1)))
 
+    def taught(self, distinct_pairs: int) -> "Recipe":
+        """With less data, a model stays closer to its teacher, over more noise, and its softmax is softer."""
+        share = distinct_pairs / REFERENCE_PAIRS
+        return replace(
+            self,
+            teacher_weight=min(share**-0.67, 10.0),
+            noise=min(0.4 * share**-0.33, 1.0),
+            logit_scale=min(max(18 * share**0.42, 5.0), 25.0),
+        )
 
+
+REFERENCE_PAIRS = 6_000
 RECIPES = {
+    "teacher": Recipe(10, 250, 2e-3, 0.15, (120, 2_000), muon=True),
     "cca": Recipe(10, 250, 1e-3, 0.3, (100, 2_000)),
     "random": Recipe(20, 250, 2e-3, 0.3, (200, 4_000)),
     "aligned": Recipe(6, 250, 5e-5, 0.3, (60, 2_000)),
     "scratch": Recipe(30, 64, 2e-3, 0.0, (200, 20_000)),
     "tiny": Recipe(6, 64, 3e-3, 0.0, (96, 20_000), validations=6),
     "rerank": Recipe(8, 250, 2e-3, 0.2, (60, 2_000), validations=2),
+    "words": Recipe(6, 64, 2e-3, 0.1, (100, 2_000), validations=4),
     "caption": Recipe(2, 8, 1e-3, 0.1, (150, 20_000), validations=4),
+    "adapters": Recipe(1, 8, 1e-3, 0.1, (150, 20_000), validations=4),
     "scratch-caption": Recipe(10, 32, 3e-3, 0.0, (200, 20_000), validations=5),
 }
 
 
 def plan(kind: str, items: int, settings: Settings, learning_rate: float | None = None) -> Recipe:
-    """The recipe for a `kind` of training, with whatever the user set."""
+    """The recipe for a `kind` of stage, with whatever the user set. The word warm-up keeps its own."""
     default = RECIPES[kind]
+    if kind == "words":
+        return default.sized_for(items)
     recipe = replace(default, batch_size=settings.batch_size or default.batch_size).sized_for(items)
     return replace(
         recipe,
         epochs=settings.epochs or recipe.epochs,
         learning_rate=learning_rate or recipe.learning_rate,
-        dropout=recipe.dropout if settings.dropout is None else settings.dropout,
+        dropout=recipe.dropout if settings.dropout is None or kind == "rerank" else settings.dropout,
         patience=settings.patience,
     )

@@ -1,105 +1,129 @@
-"""Training one model into one folder."""
+"""Training one model into one folder, the learning-rate search over that, and `modalign.train`."""
 
-import time
-from dataclasses import dataclass, replace
+import math
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from modalign import distributed
-from modalign.models import folder as model_folder
+from modalign.errors import ModalignError
+from modalign.models.folder import CONFIG_FILE, load, write_model
 from modalign.models.model import Model
-from modalign.models.rerankers import build_reranker
 from modalign.models.spec import CLOSED_FORM, ModelSpec
 from modalign.progress import note
-from modalign.training.calibration import calibrate_correction, calibrate_reranking
-from modalign.training.captioning import Captioning
-from modalign.training.contrastive import Contrastive
-from modalign.training.loop import fit
-from modalign.training.matching import Matching
-from modalign.training.metrics_log import MetricsLog
-from modalign.training.recipe import plan
-from modalign.training.record import read_record, write_record
-from modalign.training.seeding import seed_torch
-from modalign.training.standardising import fit_token_norms
-from modalign.training.start import inherit, load_donor, set_start
-from modalign.training.workbench import Workbench
+from modalign.settings import Config
+from modalign.training.experiment import Experiment
+from modalign.training.loop import Diverged, Loop, Stage
+from modalign.training.run import claim_run, read_record, start_experiment, unseen_by, write_record
 
 
 @dataclass(frozen=True)
 class Trial:
-    """A finished model, and how its training went. `validation` is the score of the weights kept."""
+    """A finished model, and the record of its training."""
 
-    model: Model
+    model: Any
     record: dict[str, Any]
 
-    @property
-    def merit(self) -> float:
-        """Higher is better, for either objective."""
-        return self.record["validation"] * (-1 if self.model.spec.language else 1)
+
+def train(data: Any = None, *, config: Config = None, **settings: Any) -> Any:
+    """Train one model, save it in `out`, and return it. The same call again resumes.
+
+    `data` is whatever `load_pairs` takes. `settings` are the fields of `Settings`.
+    """
+    with start_experiment("train", data, config, settings) as experiment:
+        resolved = experiment.settings
+        if len(resolved.tokens) > 1:
+            raise ModalignError("`train` takes one value for --tokens. `compare` sweeps over several.")
+        spec = experiment.spec(resolved.fusion, resolved.tokens[0])
+        if resolved.rerank and not (spec.reranker or spec.language):
+            note("Only the converter and the perceiver have a re-ranker.")
+        with claim_run("train", experiment) as folder:
+            rate = search_learning_rate(
+                experiment, spec, folder / "trials", f"{spec.fusion}-tokens{spec.num_tokens}"
+            )
+            return run_trial(experiment, spec, resolved.seed, folder, rate).model
 
 
-def run_trial(bench: Workbench, spec: ModelSpec, seed: int, folder: Path, rate: float | None) -> Trial:
+def run_trial(experiment: Experiment, spec: ModelSpec, seed: int, folder: Path, rate: float | None) -> Trial:
     """Train, resume or, if `folder` holds the finished model, just open it."""
-    if distributed.from_first_process((folder / model_folder.CONFIG_FILE).exists()):
+    if distributed.from_first_process((folder / CONFIG_FILE).exists()):
         note(f"{folder} is already trained.")
     else:
-        init_from = None if spec.fusion in CLOSED_FORM else bench.settings.init_from
-        donor = load_donor(init_from, spec, bench.pairs) if init_from else None
-        model, record = _train(bench, spec, seed, folder, rate, donor)
+        source = None if spec.fusion in CLOSED_FORM else _checked_source(experiment, spec)
+        model, record = _run_stages(experiment, spec, seed, folder, rate, source)
         if distributed.rank() == 0:
-            write_record(folder, record, bench.pairs, donor.folder if donor else None)
-            model_folder.save(model, folder)
+            write_record(folder, record, experiment.pairs, source.folder if source else None)
+            write_model(model, folder)
         distributed.barrier()
     for checkpoint in folder.glob("checkpoint-*"):
         checkpoint.unlink(missing_ok=True)
-    model = model_folder.load(folder, precision=bench.settings.precision, device=str(bench.device))
-    model.towers.update(bench.frozen_towers)
+    model = load(folder, precision=experiment.settings.precision, device=str(experiment.device))
+    model.towers.update(experiment.frozen_towers)
     return Trial(model, read_record(folder))
 
 
-def _train(
-    bench: Workbench, spec: ModelSpec, seed: int, folder: Path, rate: float | None, donor: Model | None
+def _run_stages(
+    experiment: Experiment, spec: ModelSpec, seed: int, folder: Path, rate: float | None, source: Model | None
 ) -> tuple[Model, dict[str, Any]]:
-    recipe = bench.recipe(rate)
-    model = bench.new_model(spec, seed, recipe.dropout)
-    train, validation = bench.corpus("train"), bench.corpus("val")
-    label = f"Training {spec.fusion}, seed {seed}"
-
-    record: dict[str, Any] = {"seed": seed, "seconds": set_start(bench, model), "curve": []}
-    if donor:
-        inherit(model, donor)
-    if fusion := model.alignment.fusion:
-        started = time.monotonic()
-        corpora = train.condensed(model, fusion), validation.condensed(model, fusion)
-        objective = (Captioning if spec.language else Contrastive)(model, *corpora)
-        log = MetricsLog(folder / "metrics.jsonl", bench.settings.tensorboard)
-        set_up = record["seconds"] + time.monotonic() - started
-        history = fit(objective, recipe, seed, folder, label, log)
-        best = history.curve[history.best]
-        record |= {"seconds": set_up + history.seconds, "curve": history.curve, "steps": history.step}
-        record |= {"best_epoch": best["epoch"], "validation": best["validation"], "recipe": vars(recipe)}
-        if not history.best:
-            note(f"{label} never did better on validation than its start, which is therefore kept.")
-        train = corpora[0]
-    if spec.language is None:
-        calibrate_correction(model, train, validation)
-    if spec.reranker:
-        record["reranker"] = _train_reranker(bench, model, seed, folder, f"{label}, re-ranker")
-    return model, record
+    recipe = experiment.main_recipe(spec.start, rate)
+    model = experiment.new_model(spec, seed, recipe.dropout)
+    objective = experiment.objective(experiment, model, recipe, seed, source)
+    loop = Loop(model, len(objective.train), seed, folder, experiment.settings.tensorboard)
+    seconds: dict[str, float] = {}
+    record: dict[str, Any] = {"seed": seed, "curve": []}
+    for stage in objective.stages():
+        history = loop.run(stage)
+        seconds[stage.name] = history.seconds
+        if isinstance(stage, Stage) and stage.main:
+            best = history.curve[history.best]
+            record |= {"curve": history.curve, "steps": history.step, "recipe": vars(stage.recipe)}
+            record |= {"best_epoch": best["epoch"], "validation": best["validation"]}
+            if not history.best:
+                note(f"The {spec.fusion} never beat its step 0 on validation, so that is kept.")
+    if spec.reranker:  # It has a cost of its own in the report.
+        parameters = sum(weight.numel() for weight in model.network.reranker.parameters())
+        record["reranker"] = {"train_seconds": seconds["matching"], "parameters": parameters}
+    return model, record | {"seconds": sum(seconds.values()) - seconds.get("matching", 0), "stages": seconds}
 
 
-def _train_reranker(bench: Workbench, model: Model, seed: int, folder: Path, label: str) -> dict[str, float]:
-    train, validation = bench.corpus("train"), bench.corpus("val")
-    recipe = plan("rerank", len(train), replace(bench.settings, dropout=None))
-    seed_torch(model.device, seed, 3)
-    model.reranker = build_reranker(model.spec, recipe.dropout)
-    assert model.reranker is not None
-    fit_token_norms(model.reranker.to(model.device).norms, model, train)
-    objective = Matching(model, train, validation)
-    log = MetricsLog(folder / "metrics-rerank.jsonl", bench.settings.tensorboard)
-    history = fit(objective, recipe, seed, folder, label, log)
-    calibrate_reranking(model, validation)
-    return {
-        "train_seconds": history.seconds,
-        "parameters": sum(p.numel() for p in model.reranker.parameters()),
-    }
+def search_learning_rate(experiment: Experiment, spec: ModelSpec, folder: Path, name: str) -> float | None:
+    """Try each given rate on the first seed, under `folder`. None stands for the recipe's own."""
+    settings = experiment.settings
+    if len(settings.learning_rate) < 2 or spec.fusion in CLOSED_FORM:
+        return next(iter(settings.learning_rate), None)
+
+    def merit(rate: float) -> float:
+        place = folder / f"{name}-rate{rate:g}"
+        try:
+            score = run_trial(experiment, spec, settings.seed, place, rate).record["validation"]
+        except Diverged:
+            note(f"{spec.fusion} diverged at the learning rate {rate:g}.")
+            return -math.inf
+        return -score if experiment.objective.writes_text else score
+
+    return max(settings.learning_rate, key=merit)
+
+
+def _checked_source(experiment: Experiment, spec: ModelSpec) -> Model | None:
+    """The model to begin from, which must have the same fusion over the same encoders."""
+    source, name, pairs = experiment.source(spec.fusion), experiment.settings.init_from, experiment.pairs
+    if source is None:
+        return None
+    same_kind = bool(source.spec.language) == bool(spec.language)
+
+    def outline(of: ModelSpec) -> dict[str, Any]:
+        towers = {
+            modality: of.encoders[modality].name for modality in (of.encoders if same_kind else of.media)
+        }
+        if same_kind:
+            towers |= {"language model": of.language.settings["name"]} if of.language else {"start": of.start}
+        return {"fusion": of.fusion, "tokens": of.num_tokens, "output_dim": of.output_dim, **towers}
+
+    if outline(source.spec) != outline(spec):
+        raise ModalignError(f"Cannot start from {name}: it has {outline(source.spec)}, not {outline(spec)}.")
+    for split, used in (("test", ("train", "val")), ("val", ("train",))):
+        if leaked := len(pairs.split(split)) - len(unseen_by(source.folder, pairs.split(split), used)):
+            raise ModalignError(
+                f"Cannot start from {name}: it has seen {leaked:,} items of the {split} split."
+            )
+    return source

@@ -9,11 +9,11 @@ from torch import Tensor, nn
 
 from modalign.datasets import Pairs
 from modalign.evaluation import rank_embeddings
+from modalign.features.dataset import FeatureDataset
+from modalign.models.scoring import embed_view
 from modalign.settings import resolve_settings
-from modalign.training.corpus import Corpus
-from modalign.training.embedding import embed_view
-from modalign.training.start import set_start
-from modalign.training.workbench import Workbench
+from modalign.training.cca import fit_cca
+from modalign.training.experiment import Experiment
 from scripts.benchmark.timing import OURS, Row
 from scripts.benchmark.training import CPU, pictures_only
 
@@ -44,15 +44,15 @@ class Adapter(nn.Module):
         return F.normalize(self.output(values), dim=-1)
 
 
-def pooled(corpus: Corpus) -> tuple[Tensor, Tensor]:
+def pooled(dataset: FeatureDataset) -> tuple[Tensor, Tensor]:
     """Class tokens, and mean word tokens."""
     images, texts = (
-        corpus.summaries[name].take(corpus.members(name), CPU).values[:, 0] for name in ("image", "text")
+        dataset.summaries[name].take(dataset.members(name), CPU).values[:, 0] for name in ("image", "text")
     )
     return images.chunk(2, 1)[0].float(), texts.chunk(2, 1)[1].float()
 
 
-def fusemix(train: Corpus, validation: Corpus) -> float:
+def fusemix(train: FeatureDataset, validation: FeatureDataset) -> float:
     """Mixup of pairs of pooled features, with one coefficient for both sides, under a contrastive loss."""
     images, texts = pooled(train)
     adapters = nn.ModuleList([Adapter(images.shape[1]), Adapter(texts.shape[1])])
@@ -60,7 +60,7 @@ def fusemix(train: Corpus, validation: Corpus) -> float:
     optimizer = torch.optim.AdamW(adapters.parameters(), 1e-3, weight_decay=0.1)
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 1e-3, steps, pct_start=0.05)
     for _ in range(steps):
-        first, second = train.links[torch.randint(len(train.links), (2, BATCH // 2))]
+        first, second = train.positives[torch.randint(len(train.positives), (2, BATCH // 2))]
         share = torch.rand(())
         mixed = [side[first[:, k]].lerp(side[second[:, k]], share) for k, side in enumerate((images, texts))]
         logits, labels = adapters[0](mixed[0]) @ adapters[1](mixed[1]).T / 0.07, torch.arange(BATCH // 2)
@@ -70,19 +70,19 @@ def fusemix(train: Corpus, validation: Corpus) -> float:
         schedule.step()
     with torch.no_grad():
         embedded = [adapter(side) for adapter, side in zip(adapters.eval(), pooled(validation), strict=True)]
-    return rank_embeddings(*embedded, validation.links).mean_recall
+    return rank_embeddings(*embedded, validation.positives).mean_recall
 
 
 def features_to_recall(pairs: Pairs, folder: Path) -> Iterator[Row]:
-    bench = Workbench(resolve_settings(preset="fast", device="cpu"), pictures_only(pairs))
-    train, validation = bench.corpus("train"), bench.corpus("val")
+    experiment = Experiment(resolve_settings(preset="fast", device="cpu"), pictures_only(pairs))
+    train, validation = experiment.dataset("train"), experiment.dataset("val")
 
     def ours() -> float:
-        """Step 0 of our training, from the same pooled features. The row shows whether it suffices."""
-        model = bench.new_model(bench.spec("perceiver", 16), seed=0)
-        set_start(bench, model)
-        media, texts, links = embed_view(model, validation, "image")
-        return rank_embeddings(media.vectors, texts.vectors, links).mean_recall
+        """Our closed form, from the same pooled features. The row shows whether it suffices."""
+        model = experiment.new_model(experiment.spec("cca", 16), seed=0)
+        fit_cca(model, train, validation)
+        media, texts, positives = embed_view(model, validation, "image")
+        return rank_embeddings(media.vectors, texts.vectors, positives).mean_recall
 
     yield Row(
         f"Cached features of {len(train):,} pictures to FuseMix's recall",

@@ -1,6 +1,6 @@
 """The content of a results.json, with invented figures."""
 
-from itertools import product
+from itertools import combinations
 
 SCORES = {"converter": 68.4, "perceiver": 70.6, "converter-linear": 67.1, "pool": 65.9, "cca": 62.0}
 
@@ -57,11 +57,10 @@ def method(name, score, objective, views, tokens=16):
 
 def made_up_results(objective="retrieval", views=("image",), scores=SCORES, budgets=()):
     metric = "mean_recall" if objective == "retrieval" else "cider"
-    pairs = [("converter", "perceiver"), *product(("converter", "perceiver"), ("pool", "cca", "zero-shot"))]
+    pairs = combinations(scores, 2)
     differences = {
         f"{first}-{second}": gap(first, second, metric, scores[first] - scores[second])
         for first, second in pairs
-        if first in scores and second in scores
     }
     if objective == "caption":
         for pair in differences.values():
@@ -84,6 +83,10 @@ def made_up_results(objective="retrieval", views=("image",), scores=SCORES, budg
         "views": list(views),
         "chance": 0.5 if objective == "retrieval" else None,
         "seeds": [0, 1, 2],
+        "start": "teacher",
+        "folds": 0,
+        "gallery": 1000,
+        "tested": 1000,
         "command": "modalign compare --data photos --seeds 3",
         "settings": {"epochs": 8, "preset": "fast"},
         "hardware": "2 cores",
@@ -96,6 +99,7 @@ def made_up_results(objective="retrieval", views=("image",), scores=SCORES, budg
             "skipped": 0,
             "notes": [],
         },
+        "advice": "The advice.",
         "verdict": "The verdict.",
         "caveats": ["A caveat."],
         "methods": {name: method(name, score, objective, views) for name, score in scores.items()},

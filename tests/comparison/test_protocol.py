@@ -9,9 +9,10 @@ import torch
 import modalign
 from modalign.cli import main
 from modalign.datasets import load_pairs
+from modalign.datasets.splits import folds
 from modalign.evaluation import retrieval_metrics
 from tests.tiny_checkpoints import tiny_checkpoint
-from tests.training.benches import bench_for, frozen_towers, pictures_of
+from tests.training.experiments import experiment_for, frozen_towers, pictures_of
 
 STRATEGIES = ["converter", "perceiver"]
 
@@ -85,6 +86,9 @@ def test_captions_beat_their_wrong_media_control(tmp_path):
     gap = results["differences"]["converter-wrong_media"]
     assert gap["interval"][0] > 50 and gap["others"]["loss"]["interval"][1] < 0
     assert results["methods"]["converter"]["bleu4"] > 30
+    training_captions = {caption for item in load_pairs("scenes").split("train") for caption in item.captions}
+    assert results["methods"]["lookup"]["cider"] > 2 * results["methods"]["lookup"]["wrong_media"]["cider"]
+    assert any(caption in (tmp_path / "report.html").read_text() for caption in training_captions)
 
 
 def test_pictures_find_sounds_when_only_captions_link_them(tmp_path):
@@ -122,8 +126,57 @@ def test_with_shuffled_captions_every_method_is_at_chance(tmp_path):
 
 
 def test_the_default_converter_matches_the_default_perceiver(quick):
-    bench = bench_for(quick, **frozen_towers(), preset="fast")
+    experiment = experiment_for(quick, **frozen_towers(), preset="fast")
     sizes = [
-        bench.new_model(bench.spec(name, 16), 0).alignment.fusion.count_parameters() for name in STRATEGIES
+        experiment.new_model(experiment.spec(name, 16), 0).network.fusion.count_parameters()
+        for name in STRATEGIES
     ]
     assert sizes[0] == pytest.approx(sizes[1], rel=0.1)
+
+
+@pytest.fixture(scope="module")
+def unsplit(quick, scenes):
+    rows = [{"image": row["image"], "caption": row["caption"]} for row in pictures_of(scenes)]
+    return {**quick, **frozen_towers(), "data": rows}
+
+
+def test_a_small_carved_test_split_is_cross_validated(unsplit, tmp_path):
+    siglip = str(tiny_checkpoint("siglip"))
+    results = modalign.compare(**unsplit, methods=["converter", "cca"], baseline=siglip, out=tmp_path)
+    assert (results["folds"], results["tested"], results["gallery"], results["seeds"]) == (5, 96, 19, [0])
+    assert list(results["methods"]) == ["converter", "cca", "zero-shot"]
+    assert "converter-zero-shot" in results["differences"] and results["recommendation"] in results["methods"]
+
+    hits = 0
+    for number, fold in enumerate(folds(load_pairs(unsplit["data"])), 1):
+        figures = modalign.evaluate(
+            tmp_path / "trials" / f"converter-tokens4-fold{number}", fold, split="test", precision="float32"
+        )
+        hits += figures["items"] * figures["image_to_text"]["R@5"]
+    converter = results["methods"]["converter"]
+    assert converter["image_to_text"]["R@5"] == pytest.approx(hits / 96)
+    saved = modalign.evaluate(tmp_path / "converter", unsplit["data"], split="test", precision="float32")
+    assert saved["mean_recall"] == converter["seeds"][0]["mean_recall"]
+
+
+def test_a_users_own_small_test_split_is_respected(comparison):
+    assert (comparison[1]["folds"], comparison[1]["tested"]) == (0, 16)
+
+
+def test_a_baseline_is_scored_untrained_on_the_same_split(quick, scenes, retrieval_model, tmp_path):
+    siglip, data = str(tiny_checkpoint("siglip")), pictures_of(scenes)
+    settings = {**quick, **frozen_towers(), "methods": "cca", "baseline": siglip}
+    results = modalign.compare(**{**settings, "data": data}, out=tmp_path / "pictures")
+    untrained = modalign.evaluate(siglip, data, precision="float32")
+    assert results["methods"]["zero-shot"]["mean_recall"] == untrained["mean_recall"]
+    with pytest.raises(modalign.ModalignError, match="must embed what the data has"):
+        modalign.compare(**settings, out=tmp_path / "with sounds")
+
+
+def test_a_strategy_beside_the_map_stands_outside_the_verdict(quick, tmp_path):
+    results = modalign.compare(
+        **quick, **frozen_towers(), methods=["perceiver", "perceiver+cca"], seeds=1, out=tmp_path
+    )
+    shortcuts = [set(modalign.load(tmp_path / name).network.shortcuts) for name in results["methods"]]
+    assert shortcuts == [{"text"}, {"image", "audio", "text"}]
+    assert not any("+cca" in caveat for caveat in results["caveats"])

@@ -1,6 +1,6 @@
 import pytest
 
-from modalign.comparison.verdict import caveats, verdict
+from modalign.comparison.verdict import caveats, recommend, verdict
 from tests.comparison.made_up_results import SCORES, gap, made_up_results
 
 
@@ -41,10 +41,15 @@ def test_a_sound_run_has_only_the_caveat_of_its_objective():
     [
         (lambda results: results.update(seeds=[0]), "one seed"),
         (lambda results: results.update(chance=67.0), "above chance (67.0): converter."),
-        (lambda results: results["data"]["items"].update(test=40), "only 40 items"),
+        (lambda results: results.update(tested=40), "Only 40 items"),
         (lambda results: results["data"].update(synthetic=True), "synthetic"),
         (lambda results: results["data"].update(skipped=3), "count in no score: 3"),
-        (lambda results: results["methods"]["perceiver"].update(best_epoch=0), "untrained start"),
+        (lambda results: results["methods"]["perceiver"].update(best_epoch=0), "as it was at step 0"),
+        (lambda results: results.update(start="cca"), "what their tokens add"),
+        (
+            lambda results: results.update(folds=5, seeds=[0]),
+            "gallery of about 1,000 items, where chance is 0.5",
+        ),
         (lambda results: results["methods"]["perceiver"].update(parameters=10), "not equal"),
     ],
 )
@@ -60,7 +65,7 @@ def test_each_weakness_adds_one_caveat(change, words):
     [
         ({"pool": 68.0}, "The converter does not measurably beat the pool control"),
         ({"cca": 69.0}, "The converter does not measurably beat the cca control"),
-        ({"zero-shot": 90.0}, "The converter and perceiver do not measurably beat the encoders' own"),
+        ({"zero-shot": 90.0}, "The converter and perceiver do not measurably beat the zero-shot model"),
     ],
 )
 def test_a_strategy_that_does_not_beat_a_baseline_is_named(scores, words):
@@ -79,3 +84,29 @@ def test_unequal_budgets_are_named_at_any_point_of_a_sweep():
     smallest["methods"]["converter"]["tokens"], smallest["methods"]["perceiver"]["tokens"] = 2, 1
     results["sweep"] = [smallest, made_up_results()]
     assert "the converter has 2 tokens and the perceiver 1" in caveats(results)[0]
+
+
+@pytest.mark.parametrize(
+    ("scores", "chosen", "words"),
+    [
+        (
+            {},
+            "perceiver",
+            "70.6 is measurably above converter's 68.4, the next best; it takes 2 min to train",
+        ),
+        (
+            {"converter": 70.0},
+            "converter",
+            "70.0 is not measurably below perceiver's 70.6, and it is the cheapest",
+        ),
+        ({"converter": 71.0}, "converter", "71.0 is the highest"),
+        ({"cca": 70.0}, "cca", "Use cca, a control that neither strategy measurably beats"),
+        ({"cca": 80.0}, "cca", "Use cca, a control that neither strategy measurably beats"),
+        ({"perceiver+cca": 75.0}, "perceiver+cca", "measurably above perceiver's 70.6"),
+    ],
+)
+def test_the_cheapest_method_that_is_as_good_as_the_best_is_recommended(scores, chosen, words):
+    results = made_up_results(scores=SCORES | scores)
+    results["methods"]["cca"]["train_seconds"] = 2.0
+    method, advice = recommend(results)
+    assert method == chosen and words in advice and advice.count(". ") == 0

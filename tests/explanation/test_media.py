@@ -4,7 +4,7 @@ import torch
 import transformers
 
 import modalign
-from modalign.encoders import AudioEncoder, Tokens, load_encoder
+from modalign.encoders import AudioEncoder, Layout, Tokens, load_encoder
 from modalign.explanation.canvases import canvas_of
 from modalign.explanation.fusions import shares, view_fusion
 
@@ -22,7 +22,7 @@ def test_latents_show_the_weights_of_a_real_pass(retrieval_model, item):
     model = modalign.load(retrieval_model)
     view = view_fusion(model, item, None)
     used = []
-    for layer in model.alignment.fusion.layers:
+    for layer in model.network.fusion.layers:
         layer.cross_attention.register_forward_hook(lambda _, __, output: used.append(output[1][0].mean(0)))
     model.encode(**item)
     torch.testing.assert_close(view.attention, used)
@@ -39,10 +39,13 @@ def test_regions_and_cosines_are_the_converters_own(converter_model, item):
     embedding, late = view_fusion(model, picture, TEXT).matches
     tokens = model.encoder("image").encode(item["image"])
 
-    pooled = embedding.regions @ model.alignment.token_norms["image"](tokens.values)
-    converted = model.alignment.fusion.projections["image"](pooled)
+    pooled = embedding.regions @ model.network.token_norms["image"](tokens.values)
+    converter = model.network.fusion
+    converted = converter.projections["image"](pooled) + converter.skips["image"](
+        Tokens.unmasked(pooled, Layout(1))
+    )
     torch.testing.assert_close(converted, model.tokens(**picture).values)
-    alone = model.alignment.readout(Tokens.unmasked(converted[:, 2:3]))
+    alone = model.network.readout(Tokens.unmasked(converted[:, 2:3]))
     torch.testing.assert_close(
         embedding.cosines[2, 2], model.similarity(model.encode_text("green"), alone)[0, 0]
     )

@@ -8,6 +8,7 @@ import modalign
 from modalign import ModalignError, explain
 from modalign.encoders import TextEncoder
 from modalign.explanation import subjects
+from modalign.models.model import build_model
 from scripts import compare_lstm
 
 
@@ -68,9 +69,7 @@ def test_a_caption_model_shows_its_nearest_words(page, caption_model, picture):
 
 def test_cca_has_nothing_to_draw(page, converter_model, picture):
     spec = replace(modalign.load(converter_model).spec, fusion="cca", start="cca", reranker=None)
-    assert "A cca model has no fusion module" in page(
-        modalign.Model(spec, torch.device("cpu")), media=picture
-    )
+    assert "A cca model has no fusion module" in page(build_model(spec, torch.device("cpu")), media=picture)
 
 
 def test_mistakes(page, tmp_path, picture, retrieval_model):

@@ -1,3 +1,5 @@
+from functools import partial
+
 import pytest
 import torch
 from hypothesis import given
@@ -5,17 +7,27 @@ from hypothesis import strategies as st
 from torch.testing import assert_close
 
 from modalign import ModalignError
-from modalign.encoders import Tokens, attention
+from modalign.encoders import Layout, Tokens, attention
 from modalign.fusion import Converter, Perceiver, Pool
-from modalign.fusion.cross_attention import CrossAttention
-from modalign.fusion.layout import pool_to_budget
+from modalign.fusion.perceiver import CrossAttention
+from modalign.fusion.regions import average_regions, shrink_grid, stack_regions
 
 DIMS = {"image": 8, "audio": 6}
-KINDS = [Converter, Perceiver, Pool]
+STRATEGIES = [Converter, partial(Converter, stack=4), Perceiver, partial(Perceiver, anchored=False, grid=0)]
+KINDS = [*STRATEGIES, Pool]
 
 
-def picture(batch=2, count=17):
-    return Tokens.unmasked(torch.randn(batch, count, DIMS["image"]))
+def picture(batch=2, grid=(4, 4), leading=1):
+    layout = Layout(leading, grid)
+    return Tokens.unmasked(torch.randn(batch, layout.count, DIMS["image"]), layout)
+
+
+def trained(fusion):
+    """Some weights begin at zero, and would hide a fault in what comes before them."""
+    for parameter in fusion.parameters():
+        if not parameter.any():
+            torch.nn.init.normal_(parameter, std=0.2)
+    return fusion.eval()
 
 
 def clips(lengths):
@@ -23,7 +35,7 @@ def clips(lengths):
     return Tokens(tokens.values.masked_fill(~tokens.mask[..., None], 99.0), tokens.mask)
 
 
-@pytest.mark.parametrize("kind", [Converter, Perceiver])
+@pytest.mark.parametrize("kind", STRATEGIES)
 @pytest.mark.parametrize("budget", [2, 5, 16, 64])
 def test_the_budget_is_met_for_one_modality_or_both(kind, budget):
     fusion = kind(input_dims=DIMS, output_dim=12, num_tokens=budget)
@@ -38,26 +50,31 @@ def test_the_budget_is_met_for_one_modality_or_both(kind, budget):
 @given(lengths=st.lists(st.integers(1, 30), min_size=2, max_size=4), budget=st.integers(1, 9))
 def test_an_item_is_the_same_alone_and_in_a_padded_batch(kind, lengths, budget):
     torch.manual_seed(0)
-    fusion = kind(DIMS, 12, budget).eval()
+    fusion = trained(kind(DIMS, 12, budget))
     image, audio = picture(len(lengths)), clips(lengths)
     together = fusion({"image": image, "audio": audio}).values
     for row, clip in enumerate(audio.rows()):
-        alone = fusion({"audio": Tokens.unmasked(clip[None]), "image": Tokens.unmasked(image.values[[row]])})
+        alone = fusion(
+            {
+                "audio": Tokens.unmasked(clip[None]),
+                "image": Tokens.unmasked(image.values[[row]], image.layout),
+            }
+        )
         assert_close(alone.values[0], together[row], atol=1e-5, rtol=1e-5)
 
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_masked_picture_tokens_are_ignored(kind):
-    fusion = kind(DIMS, 12, 4).eval()
-    values, mask = picture()
-    mask[0, 11:] = False
-    changed = Tokens(values.masked_fill(~mask[..., None], 50.0), mask)
-    assert_close(fusion({"image": changed}).values, fusion({"image": Tokens(values, mask)}).values)
+    fusion = trained(kind(DIMS, 12, 4))
+    image = picture()
+    image.mask[0, 11:] = False
+    changed = image.with_values(image.values.masked_fill(~image.mask[..., None], 50.0))
+    assert_close(fusion({"image": changed}).values, fusion({"image": image}).values)
 
 
 def test_without_a_budget_no_converter_token_sees_another():
-    converter, before = Converter(DIMS, 12), picture(1)
-    after = Tokens(before.values.clone(), before.mask)
+    converter, before = trained(Converter(DIMS, 12)), picture(1)
+    after = before.with_values(before.values.clone())
     after.values[0, 3] += 1
     moved = (converter({"image": after}).values != converter({"image": before}).values).any(-1)
     assert moved[0].tolist() == [place == 3 for place in range(17)]
@@ -65,7 +82,7 @@ def test_without_a_budget_no_converter_token_sees_another():
 
 def test_the_grid_is_pooled_by_region_and_keeps_its_class_token():
     image = picture(1)
-    pooled = pool_to_budget("image", image, 5).values[0]
+    pooled = average_regions(image, 5).values[0]
     quarters = image.values[0, 1:].view(2, 2, 2, 2, -1).mean((1, 3)).flatten(0, 1)
     assert_close(pooled, torch.cat([image.values[0, :1], quarters]))
 
@@ -73,8 +90,8 @@ def test_the_grid_is_pooled_by_region_and_keeps_its_class_token():
 @pytest.mark.parametrize("kind", KINDS)
 @given(budget=st.integers(1, 70))
 def test_condensing_first_changes_nothing(kind, budget):
-    fusion = kind(DIMS, 12, budget)
-    for name, tokens in {"image": picture(count=65), "audio": clips([2, 50])}.items():
+    fusion = trained(kind(DIMS, 12, budget))
+    for name, tokens in {"image": picture(grid=(9, 12)), "audio": clips([2, 50])}.items():
         condensed = fusion.condense(name, tokens)
         assert_close(fusion({name: condensed}).values, fusion({name: tokens}).values)
 
@@ -102,8 +119,8 @@ def test_folded_cross_attention_equals_the_plain_one_with_its_gradients():
 
 
 def test_the_perceiver_knows_where_a_token_lies():
-    perceiver, image = Perceiver(DIMS, 12, 4).eval(), picture(1)
-    flipped = Tokens(torch.cat([image.values[:, :1], image.values[:, 1:].flip(1)], 1), image.mask)
+    perceiver, image = trained(Perceiver(DIMS, 12, 4, anchored=False)), picture(1)
+    flipped = image.with_values(torch.cat([image.values[:, :1], image.values[:, 1:].flip(1)], 1))
     assert not torch.allclose(
         perceiver({"image": image}).values, perceiver({"image": flipped}).values, atol=1e-4
     )
@@ -113,3 +130,35 @@ def test_the_perceiver_knows_where_a_token_lies():
 def test_tokens_that_do_not_fit_are_named(inputs):
     with pytest.raises(ModalignError, match="takes tokens of the widths"):
         Perceiver(DIMS, 12)(inputs)
+
+
+def test_a_grid_that_is_not_square_is_pooled_by_its_own_rows_and_columns():
+    image = picture(1, grid=(10, 20), leading=5)
+    patches = image.values[0, 5:].view(2, 5, 4, 5, -1)
+    assert_close(average_regions(image, 9).values[0, 1:], patches.mean((1, 3)).flatten(0, 1))
+    smaller = shrink_grid(image, 10)
+    assert smaller.layout == Layout(5, (10, 10))
+    assert_close(smaller.values[0, 5:], image.values[0, 5:].view(100, 2, -1).mean(1))
+
+
+def test_stacking_is_pixel_shuffle_and_frame_stacking():
+    image, audio = picture(1, leading=0), clips([8])
+    shuffled = torch.pixel_unshuffle(image.values.mT.view(1, -1, 4, 4), 2).view(-1, 4, 4)  # [D, part, region]
+    assert_close(stack_regions(image, 4, 4).values[0], shuffled.permute(2, 1, 0).flatten(1))
+    assert_close(stack_regions(audio, 2, 4).values[0], audio.values[0].view(2, -1))
+
+
+@pytest.mark.parametrize("stack", [1, 4])
+def test_no_converter_token_sees_another_region(stack):
+    converter, before = trained(Converter(DIMS, 12, 5, stack=stack)), picture(1)
+    after = before.with_values(before.values.clone())
+    after.values[0, 1 + 3] += 1  # In the top right quarter.
+    moved = (converter({"image": after}).values != converter({"image": before}).values).any(-1)
+    assert moved[0].tolist() == [False, False, True, False, False]
+
+
+def test_the_perceivers_tokens_differ_at_step_zero():
+    image = Tokens.unmasked(torch.randn(4, 257, 384), Layout(1, (16, 16)))
+    tokens = Perceiver({"image": 384}, 576, 16)({"image": image}).values
+    tokens = torch.nn.functional.normalize(tokens, dim=-1)
+    assert (tokens @ tokens.mT)[:, ~torch.eye(16, dtype=torch.bool)].abs().max() < 0.5

@@ -13,7 +13,7 @@ import modalign
 from modalign import ModalignError
 from modalign.encoders import hub
 from modalign.models import folder as model_folder
-from tests.training.benches import bench_for, frozen_towers
+from tests.training.experiments import experiment_for, frozen_towers
 
 
 @pytest.fixture(scope="module")
@@ -22,9 +22,9 @@ def model(retrieval_model):
 
 
 def test_reloaded_equals_in_memory(quick, scenes, tmp_path):
-    bench = bench_for(quick, audio_encoder=frozen_towers()["audio_encoder"])
-    made = bench.new_model(bench.spec("perceiver", 4), seed=3)
-    model_folder.save(made, tmp_path)
+    experiment = experiment_for(quick, audio_encoder=frozen_towers()["audio_encoder"])
+    made = experiment.new_model(experiment.spec("perceiver", 4), seed=3)
+    model_folder.write_model(made, tmp_path)
     reloaded = modalign.load(tmp_path, precision="float32")
     inputs = {
         "text": ["a red ring"],
@@ -112,9 +112,9 @@ def test_a_folder_loads_strictly(retrieval_model, tmp_path, change, cause):
 
 
 def test_a_hub_id_opens_like_a_folder(retrieval_model, model, monkeypatch):
-    monkeypatch.setattr(model_folder, "download", {"someone/model": retrieval_model}.get)
+    monkeypatch.setattr(model_folder, "download", lambda name, *_: {"someone/model": retrieval_model}[name])
     assert torch.equal(modalign.load("someone/model").encode_text("a"), model.encode_text("a"))
-    fetched = {file for pattern in hub.FILE_PATTERNS for file in retrieval_model.glob(pattern)}
+    fetched = {file for pattern in hub.MODEL_FOLDER_PATTERNS for file in retrieval_model.glob(pattern)}
     assert fetched >= set(retrieval_model.glob("*.safetensors"))
 
 

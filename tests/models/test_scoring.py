@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import modalign
+from modalign.encoders import Tokens
 from modalign.models import scoring
 from modalign.models.scoring import Embedded
 from modalign.models.spec import Scoring
@@ -30,7 +31,10 @@ def test_reranked_ranks_equal_a_brute_force_count(model):
     for text, scores in enumerate(corrected):
         order = scores.argsort(descending=True).tolist()
         top = order[: scoring.RERANK_DEPTH]
-        head = {item: scoring.head_scores(model, [media.tokens[item]], [texts.tokens[text]]) for item in top}
+        head = {
+            item: model.network.reranker(media.tokens[item][None], Tokens.pad([texts.tokens[text]])).detach()
+            for item in top
+        }
         order[: len(top)] = sorted(top, key=lambda item: -float(scores[item] + 2.0 * head[item]))
         assert ranks.to_media[text] == order.index(text // 2) + 1
 

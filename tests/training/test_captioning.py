@@ -1,24 +1,94 @@
+import json
+from dataclasses import replace
+
 import pytest
 import torch
 from torch.testing import assert_close
 
 import modalign
 from modalign import ModalignError
-from modalign.training.captioning import Captioning
-from modalign.training.loop import fit
-from modalign.training.metrics_log import MetricsLog
+from modalign.features import dataset as dataset_module
+from modalign.training.loop import Loop
+from modalign.training.recipe import RECIPES
 from tests.tiny_checkpoints import tiny_checkpoint
-from tests.training.benches import bench_for
+from tests.training.experiments import before_stage, experiment_for, frozen_towers, interrupt_at, one_step
 
 
-def test_a_frozen_language_model_is_not_changed_by_training(quick, tmp_path):
-    bench = bench_for(quick, objective="caption", language_model=str(tiny_checkpoint("llama")))
-    model = bench.new_model(bench.spec("converter", 4), seed=0)
+@pytest.fixture(scope="module")
+def pretrained(quick):
+    return {
+        **quick,
+        **frozen_towers(),
+        "objective": "caption",
+        "language_model": str(tiny_checkpoint("llama")),
+    }
+
+
+@pytest.fixture(autouse=True)
+def short_warm_up(monkeypatch):
+    monkeypatch.setitem(RECIPES, "words", replace(RECIPES["words"], epochs=8, step_range=(1, 8)))
+
+
+def test_a_frozen_language_model_is_not_changed_by_training(pretrained, tmp_path):
+    model, stage = before_stage(experiment_for(pretrained, lora_rank=0), "converter")
     before = {name: weight.clone() for name, weight in model.language_model.state_dict().items()}
-    objective = Captioning(model, bench.corpus("train"), bench.corpus("val"))
-    history = fit(objective, bench.recipe(), 0, tmp_path, "", MetricsLog(tmp_path / "log", False))
+    history = Loop(model, 64, 0, tmp_path).run(stage)
     assert history.curve[-1]["validation"] < history.curve[0]["validation"]
     assert_close(model.language_model.state_dict(), before, rtol=0, atol=0)
+
+
+def test_the_warm_up_learns_words_with_no_pass_through_the_language_model(pretrained, tmp_path):
+    model, stage = before_stage(experiment_for(pretrained), name="words")
+    model.language_model.model.register_forward_pre_hook(lambda *_: pytest.fail("It ran."))
+    history = Loop(model, 64, 0, tmp_path).run(stage)
+    assert history.curve[-1]["validation"] < history.curve[0]["validation"]
+
+
+def test_accumulated_gradients_equal_those_of_one_pass(pretrained, monkeypatch):
+    model, stage = before_stage(experiment_for(pretrained))
+    whole = one_step(model, stage, torch.arange(11))
+    monkeypatch.setitem(dataset_module.CAPTIONED_PER_PASS, "cpu", 3)
+    assert len(list(stage.batches(torch.arange(11), 0))) == 4
+    assert_close(one_step(model, stage, torch.arange(11)), whole, atol=1e-5, rtol=1e-4)
+
+
+@pytest.fixture(scope="module")
+def adapted(pretrained, tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(RECIPES, "words", replace(RECIPES["words"], epochs=8, step_range=(1, 8)))
+        return modalign.train(**pretrained, out=tmp_path_factory.mktemp("adapted"))
+
+
+def test_adapters_are_trained_by_default_and_load_with_peft_alone(adapted, scenes):
+    from peft import PeftModel
+    from transformers import AutoModelForCausalLM
+
+    inputs = adapted.prompt_inputs(image=sorted(scenes.rglob("*.png"))[:2])
+    base = AutoModelForCausalLM.from_pretrained(tiny_checkpoint("llama"))
+    ours, plain = adapted.language_model.model(**inputs).logits, base(**inputs).logits
+    assert not torch.allclose(ours, plain, atol=1e-4)
+    assert_close(PeftModel.from_pretrained(base, adapted.folder)(**inputs).logits, ours, atol=1e-5, rtol=1e-4)
+
+
+@pytest.mark.parametrize("stage", ["words", "captioning"])
+def test_a_run_resumes_inside_either_stage(pretrained, adapted, stage, tmp_path, monkeypatch, capsys):
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        interrupt_at(patch, stage, step=3)
+        modalign.train(**pretrained, out=tmp_path)
+    modalign.train(**pretrained, out=tmp_path)
+    assert f"checkpoint-{stage}" in capsys.readouterr().err
+    for name in ("model.safetensors", "adapter_model.safetensors"):
+        assert (tmp_path / name).read_bytes() == (adapted.folder / name).read_bytes()
+
+
+def test_continuing_from_a_caption_model_begins_at_its_loss(pretrained, adapted, tmp_path):
+    modalign.train(**pretrained, init_from=adapted.folder, seed=1, out=tmp_path / "more")
+    before, after = (
+        json.loads((run / "training.json").read_text()) for run in (adapted.folder, tmp_path / "more")
+    )
+    assert after["curve"][0]["validation"] == pytest.approx(before["validation"])
+    with pytest.raises(ModalignError, match="no place for its trained language weights"):
+        modalign.train(**pretrained, init_from=adapted.folder, lora_rank=0, out=tmp_path / "frozen")
 
 
 def test_a_caption_is_the_same_alone_and_in_a_padded_batch(caption_model, scenes):
@@ -37,7 +107,7 @@ def test_the_prefix_suits_the_users_own_generate(caption_model, scenes):
     assert prefix.square().mean().sqrt().item() == pytest.approx(language.embedding_scale, rel=0.1)
     ids = language.model.generate(**model.prompt_inputs(**media), max_new_tokens=8)
     assert [language.tokenizer.decode(row) for row in ids.tolist()] == model.caption(
-        **media, max_new_tokens=8
+        **media, max_new_tokens=8, beams=1
     )
 
 
@@ -51,9 +121,7 @@ def test_a_prompt_that_does_not_fit_is_refused(caption_model, scenes, prompt, ca
 
 def test_captions_can_start_from_a_retrieval_model(quick, retrieval_model, tmp_path):
     settings = {**quick, "objective": "caption", "init_from": retrieval_model, "learning_rate": 1e-12}
-    model = modalign.train(**settings, out=tmp_path / "heir")
-    assert torch.allclose(
-        model.alignment.fusion.latents, modalign.load(retrieval_model).alignment.fusion.latents
-    )
+    model = modalign.train(**settings, out=tmp_path / "target")
+    assert torch.allclose(model.network.fusion.latents, modalign.load(retrieval_model).network.fusion.latents)
     with pytest.raises(ModalignError, match="Cannot start from"):
         modalign.train(**settings, fusion="converter", out=tmp_path / "stranger")

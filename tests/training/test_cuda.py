@@ -3,9 +3,7 @@ import torch
 from torch.testing import assert_close
 
 import modalign
-from modalign.training.contrastive import Contrastive
-from modalign.training.loop import compute_gradients
-from tests.training.benches import bench_for, frozen_towers, gradients_of
+from tests.training.experiments import before_stage, experiment_for, frozen_towers, one_step
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 
@@ -13,20 +11,20 @@ pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a C
 def test_a_step_on_the_gpu_equals_one_on_the_cpu(quick):
     steps = []
     for device in ("cpu", "cuda"):
-        bench = bench_for(quick, device=device)
-        model = bench.new_model(bench.spec("perceiver", 4), seed=0)
-        objective = Contrastive(model, bench.corpus("train"), bench.corpus("val"))
-        steps.append((compute_gradients(objective, torch.arange(32), 0), gradients_of(objective)))
+        steps.append(one_step(*before_stage(experiment_for(quick, device=device)), torch.arange(32)))
     assert_close(*steps, atol=1e-4, rtol=1e-3, check_device=False)
 
 
 def test_features_stay_on_the_gpu_only_when_they_fit(quick, monkeypatch):
-    resident = bench_for(quick, **frozen_towers()).corpus("train").features["audio"]
+    resident = experiment_for(quick, **frozen_towers()).dataset("train").features["audio"]
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (1, 1))
-    streamed = bench_for(quick, **frozen_towers()).corpus("train").features["audio"]
+    streamed = experiment_for(quick, **frozen_towers()).dataset("train").features["audio"]
     assert resident.table.is_cuda and streamed.table.is_cpu
     assert_close(
-        *(features.take(torch.tensor([5, 1]), torch.device("cuda")) for features in (resident, streamed))
+        *(
+            tuple(features.take(torch.tensor([5, 1]), torch.device("cuda")))
+            for features in (resident, streamed)
+        )
     )
 
 

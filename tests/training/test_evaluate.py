@@ -4,6 +4,7 @@ import pytest
 
 import modalign
 from modalign import ModalignError
+from modalign.cli import main
 from modalign.datasets import load_pairs
 
 
@@ -19,6 +20,19 @@ def test_items_that_the_model_trained_on_never_count_as_test_items(retrieval_mod
         split: modalign.evaluate(retrieval_model, pairs, split=split)["items"] for split in ("train", "all")
     }
     assert counts == {"train": 64, "all": 16}
+
+
+def test_a_file_with_no_splits_is_scored_on_all_that_is_new(retrieval_model, scenes, tmp_path, capsys):
+    items = load_pairs(scenes).items[-20:]  # The model was validated on four of them.
+    rows = [f"{item.media['image'].open()},{item.captions[0]}" for item in items]
+    (tmp_path / "new.csv").write_text("\n".join(["image,caption", *rows]))
+    figures = modalign.evaluate(retrieval_model, tmp_path / "new.csv")
+    assert figures["items"] == 16
+    assert main(["evaluate", str(retrieval_model), "--data", str(tmp_path / "new.csv")]) == 0
+    printed = capsys.readouterr()
+    assert (
+        f"Mean recall {figures['mean_recall']:.1f} on 16 items" in printed.out and "carved" not in printed.err
+    )
 
 
 def test_a_model_of_two_media_scores_data_with_one(retrieval_model, scenes):

@@ -9,36 +9,44 @@ from pathlib import Path
 import torch
 
 import modalign
-from modalign.training import loop
-from modalign.training.captioning import Captioning
-from modalign.training.contrastive import Contrastive
-from tests.training.benches import bench_for, gradients_of
+from modalign.training.loop import Gradients
+from tests.tiny_checkpoints import tiny_checkpoint
+from tests.training.experiments import before_stage, experiment_for, frozen_towers, one_step
 
 
 def first_steps(settings):
+    pretrained = {"objective": "caption", "language_model": str(tiny_checkpoint("llama"))}
+    cases = {
+        "contrastive": {},
+        "teacher": frozen_towers(),
+        "matching": {"rerank": True},
+        "captioning": {"objective": "caption"},
+        "words": pretrained,
+    }
     results = {}
-    for name, kind in {"retrieval": Contrastive, "caption": Captioning}.items():
-        bench = bench_for(settings, objective=name, dropout=0.0)
-        objective = kind(
-            bench.new_model(bench.spec("perceiver", 4), 0), bench.corpus("train"), bench.corpus("val")
-        )
-        for size in (13, 1):  # Uneven shares, and a process with nothing to do.
-            loss = loop.compute_gradients(objective, torch.arange(size), 0)
-            results[f"{name} {size}"] = loss, gradients_of(objective)
+    for name, changes in cases.items():
+        experiment = experiment_for(settings, **changes, dropout=0.0)
+        model, stage = before_stage(experiment, name=None if name == "teacher" else name)
+        for part in model.network.modules():
+            if hasattr(part, "fit"):
+                part.dropout = 0.0
+        for size in (45, 1):  # Uneven shares of several passes each, and a process with nothing to do.
+            results[f"{name} {size}"] = one_step(model, stage, torch.arange(size))
     return results
 
 
 if __name__ == "__main__":
     settings, folder = json.loads(sys.argv[1]), Path(sys.argv[2])
-    if os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
+    if not (folder / "died").exists():
         torch.save(first_steps(settings), folder / f"steps-{os.environ['RANK']}.pt")
         modalign.train(**settings, out=folder / "whole")
-        step = loop.compute_gradients
+        compute = Gradients.compute
 
-        def dying(objective, items, number):
-            if number == 2 and os.environ["RANK"] == "1":
+        def dying(gradients, items, step):
+            if step == 2 and os.environ["RANK"] == "1":
+                (folder / "died").touch()
                 os.kill(os.getpid(), signal.SIGKILL)
-            return step(objective, items, number)
+            return compute(gradients, items, step)
 
-        loop.compute_gradients = dying
+        Gradients.compute = dying
     modalign.train(**settings, out=folder / "killed")

@@ -1,0 +1,78 @@
+"""The control for captions: no language model, only a training caption that retrieval finds."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from modalign.evaluation import caption_scores
+from modalign.evaluation.captions import CaptionAgreement
+from modalign.features.dataset import FeatureDataset
+from modalign.models.model import RetrievalModel
+from modalign.models.scoring import QUERIES_PER_BLOCK, correction
+from modalign.training.evaluation import Scores, written_scores
+from modalign.training.experiment import Experiment
+from modalign.training.trial import Trial, run_trial
+
+NEIGHBOURS = (1, 10, 25, 50, 100, 200, 400)
+VALIDATION_ITEMS = 1000
+
+
+class Lookup:
+    """Of the training captions nearest to an item, takes the one that agrees most with the rest.
+
+    A perceiver, trained for retrieval with its own defaults, finds them. Validation picks how many.
+    """
+
+    def __init__(self, captioning: Experiment) -> None:
+        defaults = {"epochs": None, "batch_size": None, "dropout": None, "init_from": None, "start": None}
+        settings = replace(captioning.settings, objective="retrieval", rerank=False, **defaults)  # type: ignore[arg-type]
+        frozen = {
+            name: tower for name, tower in captioning.frozen_towers.items() if name in captioning.encoders
+        }
+        self.experiment = Experiment(settings, captioning.pairs, towers=frozen)
+
+    def train(self, folder: Path, tokens: int) -> Trial:
+        experiment = self.experiment
+        return run_trial(
+            experiment, experiment.spec("perceiver", tokens), experiment.settings.seed, folder, None
+        )
+
+    @torch.no_grad()
+    def score(self, model: RetrievalModel) -> Scores:
+        train, validation, test = map(self.experiment.dataset, ("train", "val", "test"))
+        model.load_towers()
+        vectors = model.network.embed_chunks(train.chunks(train.members("text"), "text")).cpu()
+        agreement = CaptionAgreement(train.texts)
+
+        def captions(
+            dataset: FeatureDataset, items: torch.Tensor, view: str, counts: tuple[int, ...]
+        ) -> np.ndarray:
+            """[counts, items]."""
+            bias = correction(model, vectors, view)
+            chosen = []
+            for block in (
+                model.network.embed_chunks(dataset.chunks(items, view)).cpu().split(QUERIES_PER_BLOCK)
+            ):
+                for nearest in (
+                    (block @ vectors.T - bias).topk(min(max(counts), len(vectors))).indices.numpy()
+                ):
+                    votes = agreement.among(nearest)
+                    chosen.append([nearest[votes[:count, :count].sum(1).argmax()] for count in counts])
+            return np.array(train.texts, dtype=object)[np.array(chosen).T]
+
+        view = model.spec.views[0]
+        items = validation.sample(view, VALIDATION_ITEMS)
+        references = [validation.items[item].captions for item in items.tolist()]
+        ciders = [
+            caption_scores(list(row), references).cider
+            for row in captions(validation, items, view, NEIGHBOURS)
+        ]
+        count = NEIGHBOURS[int(np.argmax(ciders))]
+        views = [view for view in model.spec.views if test.has(view).any()]
+        scores = written_scores(
+            test, {view: list(captions(test, test.members(view), view, (count,))[0]) for view in views}
+        )
+        scores.figures["neighbours"] = count
+        return scores

@@ -1,0 +1,116 @@
+"""Dividing an input into regions of its grid, or stretches of its time, and averaging their tokens."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+
+from modalign.encoders import Layout, Tokens
+
+CLASS_TOKEN_GAIN = 4.0
+
+
+def share_budget(budget: int, modalities: int) -> list[int]:
+    """Equal shares, of at least one token each."""
+    return [max((budget + place) // modalities, 1) for place in range(modalities)]
+
+
+def average_regions(tokens: Tokens, budget: int, parts: int = 1) -> Tokens:
+    """Tokens [B, N, D] -> Tokens [B, budget * parts, D]: the means of regions, each cut into `parts`.
+
+    A class token counts as a region and stays one token, so there are `parts - 1` fewer with it. Given its
+    own output, this returns the same values.
+    """
+    layout = tokens.layout
+    if layout.grid and parts == 1 and layout.count == budget:
+        return tokens
+    own_place = bool(layout.leading) and budget > 1
+    cells = budget - own_place
+    mask = tokens.mask[:, layout.leading :]
+    if layout.grid:
+        members = _grid_regions(*layout.grid, cells, parts).to(mask.device) & mask[:, None]
+    else:  # Stretches divide each item's own real tokens, so padding never moves them.
+        members = (
+            _spans(mask.cumsum(1)[:, None] - 1, mask.sum(1)[:, None, None], cells * parts) & mask[:, None]
+        )
+    weights = members / members.sum(-1, keepdim=True).clamp(min=1)
+    means = weights.to(tokens.values.dtype) @ tokens.values[:, layout.leading :]
+    if layout.leading:
+        first = tokens.values[:, :1].to(means.dtype)
+        means = torch.cat([first, means], 1) if own_place else (first + means) / 2
+    return Tokens(means, tokens.mask.any(1, keepdim=True).expand(-1, means.shape[1]), Layout(int(own_place)))
+
+
+def stack_regions(tokens: Tokens, budget: int, parts: int) -> Tokens:
+    """Tokens [B, N, D] -> Tokens [B, budget, parts * D]: each region's parts side by side.
+
+    Where a part is one token, this is pixel shuffle, or frame stacking.
+    """
+    regions = average_regions(tokens, budget, parts)
+    if parts == 1:
+        return regions
+    first, rest = regions.values.tensor_split([regions.layout.leading], 1)
+    stacked = torch.cat([first.repeat(1, 1, parts), rest.unflatten(1, (-1, parts)).flatten(2)], 1)
+    return Tokens(stacked, regions.mask[:, :budget], regions.layout)
+
+
+def shrink_grid(tokens: Tokens, side: int) -> Tokens:
+    """Average a grid down to at most `side` rows and columns. Leading tokens stay as they are."""
+    layout = tokens.layout
+    if not layout.grid or max(layout.grid) <= side:
+        return tokens
+    rows, columns = (min(length, side) for length in layout.grid)
+    leading = layout.leading
+    members = _tiles(*layout.grid, rows, columns).to(tokens.mask.device) & tokens.mask[:, None, leading:]
+    weights = members / members.sum(-1, keepdim=True).clamp(min=1)
+    means = weights.to(tokens.values.dtype) @ tokens.values[:, leading:]
+    return Tokens(
+        torch.cat([tokens.values[:, :leading].to(means.dtype), means], 1),
+        torch.cat([tokens.mask[:, :leading], members.any(-1)], 1),
+        Layout(leading, (rows, columns)),
+    )
+
+
+class Skip(nn.Module):
+    """A linear path from each region to its own output token. It is small at first.
+
+    A class token has weights of its own, and a gain, since it says as much as all regions together.
+    """
+
+    def __init__(self, width: int, output_dim: int, parts: int = 1) -> None:
+        super().__init__()
+        self.regions = nn.Linear(parts * width, output_dim)
+        self.class_token = nn.Linear(width, output_dim)
+
+    def forward(self, regions: Tokens) -> Tensor:
+        """Tokens [B, K, parts * D] -> [B, K, output_dim]."""
+        first, rest = regions.values.tensor_split([min(regions.layout.leading, 1)], 1)
+        own = CLASS_TOKEN_GAIN * self.class_token(first[..., : self.class_token.in_features])
+        return torch.cat([own, self.regions(rest)], 1)
+
+
+def _spans(places: Tensor, length: Tensor | int, count: int) -> Tensor:
+    """[..., count, N]: which of `places` [..., 1, N] overlap each of `count` equal spans of `length`."""
+    span = torch.arange(count, device=places.device)[:, None]
+    return ((places + 1) * count > span * length) & (places * count < (span + 1) * length)
+
+
+def _tiles(height: int, width: int, rows: int, columns: int) -> Tensor:
+    """[rows, columns, height * width], flattened to two axes: the patches in each tile."""
+    down, across = _spans(torch.arange(height), height, rows), _spans(torch.arange(width), width, columns)
+    return (down[:, None, :, None] & across[None, :, None, :]).flatten(2).flatten(0, 1)
+
+
+def _grid_regions(height: int, width: int, cells: int, parts: int) -> Tensor:
+    """[cells * parts, height * width]. Regions are as square as they can be, and lie in rows."""
+    row_count = min(max(round(math.sqrt(cells * height / width)), 1), cells)
+    down = max(size for size in range(1, math.isqrt(parts) + 1) if parts % size == 0)
+    across = parts // down
+    regions = []
+    for row in range(row_count):
+        columns = (cells + row) // row_count
+        tiles = _tiles(height, width, row_count * down, columns * across).view(
+            row_count, down, columns, across, -1
+        )
+        regions.append(tiles[row].transpose(0, 1).flatten(0, 2))
+    return torch.cat(regions)

@@ -1,0 +1,284 @@
+"""What all the models of one run share: the data, the frozen towers, their features and the recipe."""
+
+import inspect
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from modalign import distributed
+from modalign.datasets import Pairs
+from modalign.encoders import Encoder, check_readable, load_encoder
+from modalign.encoders.loading import (
+    EncoderSpec,
+    assume_version_1_layout,
+    describe_encoder,
+    version_1_options,
+)
+from modalign.errors import ModalignError, import_extra
+from modalign.features.dataset import FeatureDataset
+from modalign.fusion.base import FUSIONS
+from modalign.hardware import choose_device, compute_dtype
+from modalign.language import load_language_model
+from modalign.models.connector import build_fusion, has_trainable_weights
+from modalign.models.embedder import Embedder
+from modalign.models.folder import CONFIG_FILE, load
+from modalign.models.migrations import version_1_fusion_options
+from modalign.models.model import Model, build_model
+from modalign.models.rerankers import RERANKER_OF_FUSION
+from modalign.models.spec import CLOSED_FORM, LANGUAGE_TOWER, LanguageSpec, ModelSpec, Start
+from modalign.progress import note
+from modalign.settings import Settings, flag
+from modalign.training.loop import seed_torch
+from modalign.training.objective import OBJECTIVES
+from modalign.training.recipe import Recipe, plan
+
+TINY_PERCEIVER = {"width": 48, "layers": 1, "heads": 2}
+
+
+class Experiment:
+    """Building one checks the data and loads the towers. The long work, encoding, waits until needed.
+
+    `version_1` goes on with a run that format version 1 began, under that version's defaults.
+    `towers` are frozen ones that another experiment has loaded already.
+    """
+
+    def __init__(
+        self,
+        settings: Settings,
+        pairs: Pairs,
+        version_1: bool = False,
+        towers: Mapping[str, Any] | None = None,
+    ) -> None:
+        self.settings = settings
+        self.pairs = pairs
+        self.version_1 = version_1
+        self.objective = OBJECTIVES[settings.objective]
+        self.solved_cca: tuple[Embedder, float] | None = None
+        self._datasets: dict[str, FeatureDataset] = {}
+        self.device = choose_device(settings.device)
+        distributed.join_processes(self.device)
+        if settings.tensorboard:
+            import_extra("tensorboard", "tensorboard")
+        self._check_splits()
+        self._check_option_keys()
+
+        seed_torch(self.device, 0)  # A frozen encoder with random weights is the same in every run.
+        self.captions = [caption for item in pairs.split("train") for caption in item.captions]
+        self.frozen_towers: dict[str, nn.Module] = dict(towers or {})
+        self.encoders: dict[str, Encoder] = {}
+        self.encoder_specs: dict[str, EncoderSpec] = {}
+        source = self.source(settings.fusion)
+        for modality in pairs.modalities if self.objective.writes_text else (*pairs.modalities, "text"):
+            self._load_encoder(modality, source.spec.encoders.get(modality) if source else None)
+        if "text" in self.encoders and not version_1:
+            check_readable(self.encoders["text"], self.captions, "the captions")
+        self.language: LanguageSpec | None = None
+        self.output_dim = settings.output_dim
+        if self.objective.writes_text:
+            self._load_language_model(source.spec.language if source else None)
+        self.start = self._choose_start(source)
+
+    def dataset(self, split: str) -> FeatureDataset:
+        if split not in self._datasets:
+            dataset = FeatureDataset.encode(self.pairs.split(split), self.encoders, self.device, shared=True)
+            # The test split is scored from its tokens, exactly as `evaluate` would score it.
+            frozen = [] if split == "test" else list(self.frozen_towers)
+            self._datasets[split] = dataset.with_summaries(frozen)
+        return self._datasets[split]
+
+    def spec(self, fusion: str, tokens: int, start: Start | None = None) -> ModelSpec:
+        """The description of one model. Bad options are refused now, and not after the encoding."""
+        settings = self.settings
+        if fusion in CLOSED_FORM and self.language:
+            raise ModalignError(f"{fusion} gives no tokens, so it cannot be trained for captions.")
+        if fusion == "zero-shot" and not self.is_aligned_pair:
+            raise ModalignError("zero-shot needs the two towers of one aligned model, such as SigLIP.")
+        start = CLOSED_FORM.get(fusion, start or self.start)
+        keeps_own_width = start == "aligned" and not self.language
+        embedding_dim = self.encoder_specs["text"].width if keeps_own_width else settings.embedding_dim
+        spec = ModelSpec(self.encoder_specs, fusion, start, embedding_dim, language=self.language)
+        if fusion in CLOSED_FORM:
+            return spec
+        reranker = RERANKER_OF_FUSION.get(fusion) if settings.rerank and not self.language else None
+        spec = replace(spec, output_dim=self.output_dim, num_tokens=tokens, reranker=reranker)
+        if not (self.language or self.version_1 or start == "random"):
+            spec = replace(spec, word_dim=2 * settings.embedding_dim)
+        spec = self._with_fusion(spec, fusion)
+        if (source := self.source(fusion)) and source.spec.fusion == fusion:
+            if not (self.language or source.spec.language):
+                spec = replace(spec, embedding_dim=source.spec.embedding_dim, word_dim=source.spec.word_dim)
+            spec = replace(
+                spec, fusion_options=source.spec.fusion_options | settings.fusion_options.get(fusion, {})
+            )
+        elif fusion == "converter" and "hidden_dim" not in settings.fusion_options.get(fusion, {}):
+            hidden_dim = _matching_hidden_dim(spec, self._with_fusion(spec, "perceiver"))
+            spec = replace(spec, fusion_options={**spec.fusion_options, "hidden_dim": hidden_dim})
+        build_fusion(spec)
+        return spec
+
+    def new_model(self, spec: ModelSpec, seed: int, dropout: float = 0.0) -> Any:
+        """Towers that learn have a seed of their own, so that all methods begin with the same ones."""
+        seed_torch(self.device, seed, 1)
+        model = build_model(spec, self.device, self.settings.precision, dropout)
+        model.towers.update(self.frozen_towers)
+        seed_torch(self.device, seed, 2)
+        model.load_towers()
+        return model
+
+    def recipe(self, kind: str, learning_rate: float | None = None) -> Recipe:
+        return plan(kind, len(self.pairs.split("train")), self.settings, learning_rate)
+
+    def main_recipe(self, start: Start | None = None, learning_rate: float | None = None) -> Recipe:
+        """The recipe of the objective's own stage."""
+        kind: str = start or self.start
+        if self.language:
+            adapted = "adapters" if self.language.settings.get("lora_rank") else "caption"
+            kind = "scratch-caption" if self.settings.language_model == "scratch" else adapted
+        elif kind == "random" and any(encoder.trainable for encoder in self.encoders.values()):
+            kind = "tiny" if self.settings.preset == "tiny" else "scratch"
+        recipe = self.recipe(kind, learning_rate)
+        if kind == "teacher":
+            return recipe.taught(min(len(self.pairs.split("train")), len(set(self.captions))))
+        return recipe
+
+    def source(self, fusion: str) -> Model | None:
+        """The model that `--init-from` names or, if it names a comparison, its model of this fusion."""
+        if not self.settings.init_from:
+            return None
+        folder = Path(self.settings.init_from).expanduser()
+        within = [folder / fusion / CONFIG_FILE, *sorted(folder.glob(f"*/{CONFIG_FILE}"))]
+        found = next((config.parent for config in within if config.exists()), self.settings.init_from)
+        return load(found, precision=self.settings.precision, device="cpu")
+
+    @property
+    def is_aligned_pair(self) -> bool:
+        specs = self.encoder_specs.values()
+        return all(spec.aligned for spec in specs) and len({spec.revision for spec in specs}) == 1
+
+    @property
+    def revisions(self) -> dict[str, Any]:
+        towers = {modality: spec.revision for modality, spec in self.encoder_specs.items()}
+        return towers | ({LANGUAGE_TOWER: self.language.settings.get("revision")} if self.language else {})
+
+    def _load_encoder(self, modality: str, inherited: EncoderSpec | None) -> None:
+        """A source's encoder keeps its options, such as its crop and its vocabulary."""
+        settings = self.settings
+        name, options = settings.encoder_for(modality)
+        if inherited and inherited.name not in (name, str(Path(name).resolve())):
+            inherited = None
+        if inherited:
+            options = inherited.options | options
+        elif self.version_1:
+            options = version_1_options(modality, name) | options
+        encoder: Any = self.frozen_towers.get(modality) or load_encoder(
+            name,
+            modality,
+            precision=settings.precision,
+            device=self.device,
+            captions=self.captions,
+            **options,
+        )
+        square_layout = inherited.square_layout if inherited else self.version_1
+        if square_layout:
+            assume_version_1_layout(encoder)
+        self.encoders[modality] = encoder
+        self.encoder_specs[modality] = replace(
+            describe_encoder(encoder, name, options), square_layout=square_layout
+        )
+        if not encoder.trainable:
+            self.frozen_towers[modality] = encoder
+
+    def _load_language_model(self, inherited: LanguageSpec | None) -> None:
+        settings = self.settings
+        keeps_vocabulary = inherited and inherited.settings["name"] == settings.language_model == "scratch"
+        model = load_language_model(
+            settings.language_model,
+            dtype=compute_dtype(settings.precision, self.device),
+            captions=self.captions,
+            settings=inherited.settings if inherited and keeps_vocabulary else None,
+            lora_rank=settings.lora_rank,
+        )
+        length = model.length_to_write(
+            self.pairs.modalities, settings.prompt, max(settings.tokens), self.captions
+        )
+        self.language = LanguageSpec(
+            model.settings(),
+            model.embedding_scale,
+            length,
+            settings.prompt,
+            settings.beams,
+            settings.length_penalty,
+        )
+        self.output_dim = model.width
+        if not has_trainable_weights(model):
+            self.frozen_towers[LANGUAGE_TOWER] = model.to(self.device)
+
+    def _choose_start(self, source: Model | None) -> Start:
+        specs, asked = self.encoder_specs, self.settings.start
+        if not self.is_aligned_pair and "text" in specs and specs["text"].aligned:
+            note(
+                "Not every encoder is a tower of the text encoder's model, so its alignment is not the start."
+            )
+        if asked == "aligned" and not self.is_aligned_pair:
+            raise ModalignError("--start aligned needs the two towers of one aligned model, such as SigLIP.")
+        if asked:
+            return asked
+        if source and bool(source.spec.language) == bool(self.language):
+            return source.spec.start
+        if self.is_aligned_pair:
+            return "aligned"
+        if any(self.encoders[name].trainable and spec.revision is None for name, spec in specs.items()):
+            return "random"
+        return "cca" if self.version_1 else "teacher"
+
+    def _with_fusion(self, spec: ModelSpec, fusion: str) -> ModelSpec:
+        """Defaults are written out, so that a saved model does not depend on those of a later release."""
+        own_parameters = list(inspect.signature(FUSIONS[fusion]).parameters.values())[3:]
+        options = {p.name: p.default for p in own_parameters if isinstance(p.default, int | float | str)}
+        if (self.settings.preset, fusion) == ("tiny", "perceiver"):
+            options |= TINY_PERCEIVER
+        if self.version_1:
+            options |= version_1_fusion_options(fusion)
+        return replace(
+            spec, fusion=fusion, fusion_options=options | self.settings.fusion_options.get(fusion, {})
+        )
+
+    def _check_splits(self) -> None:
+        train = self.pairs.split("train")
+        if len(train) < 2 or not self.pairs.split("val"):
+            raise ModalignError(
+                f"Training needs two training items and one to validate on; got {self.pairs}."
+            )
+        if absent := set(self.pairs.modalities) - {modality for item in train for modality in item.media}:
+            raise ModalignError(f"No training item has {' or '.join(sorted(absent))}, but others do.")
+        if not self.objective.writes_text and len({c for item in train for c in item.captions}) < 2:
+            raise ModalignError(
+                "All training items have the same caption, so there is nothing to tell apart."
+            )
+
+    def _check_option_keys(self) -> None:
+        """Options under a misspelt key would go unused without a word."""
+        modalities = sorted({"text", "image", "audio", *self.pairs.modalities})
+        keyed = {"encoders": modalities, "encoder_options": modalities, "fusion_options": FUSIONS.names()}
+        for setting, known in keyed.items():
+            if unknown := sorted(getattr(self.settings, setting).keys() - set(known)):
+                raise ModalignError(
+                    f"{flag(setting)} names {unknown[0]!r}, which is none of: {', '.join(known)}."
+                )
+
+
+def _matching_hidden_dim(converter: ModelSpec, perceiver: ModelSpec) -> int:
+    """The width of the converter's MLP at which it has as many parameters as the perceiver."""
+    target = build_fusion(perceiver).count_parameters()
+    one, two = (
+        build_fusion(
+            replace(converter, fusion_options=converter.fusion_options | {"hidden_dim": width})
+        ).count_parameters()
+        for width in (1, 2)
+    )
+    exact = 1 + (target - one) / (two - one)
+    multiple = 32 if exact > 320 else 1  # Kernels like round sizes, and this stays within 5%.
+    return max(round(exact / multiple) * multiple, 1)
