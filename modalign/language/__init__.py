@@ -1,6 +1,8 @@
 """The language model that reads a fusion module's tokens as if they were words."""
 
+from modalign.language.generation import Candidate
 from modalign.language.loading import load_language_model
 from modalign.language.model import LanguageModel, PromptInputs
+from modalign.language.prompts import Turn
 
-__all__ = ["LanguageModel", "PromptInputs", "load_language_model"]
+__all__ = ["Candidate", "LanguageModel", "PromptInputs", "Turn", "load_language_model"]

@@ -1,13 +1,14 @@
 """Low-rank adapters (LoRA) on a pretrained language model, through peft and in peft's file format."""
 
 import json
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors import SafetensorError
 from safetensors.torch import load, save
-from torch import nn
+from torch import Tensor, nn
 
 from modalign.errors import ModalignError
 from modalign.storage import atomic_path, write_text
@@ -61,6 +62,8 @@ class Adapters:
         for layer in self._layers.values():
             layer.lora_A.float()
             layer.lora_B.float()
+        self._adapted = set(self._layers.values())
+        self.dropout = 0.0  # The rate in force: 0 outside training.
         self.reset()
 
     def reset(self) -> None:
@@ -72,6 +75,26 @@ class Adapters:
         """Switch the adapters' dropout alone: the pretrained model's own stays off."""
         for layer in self._layers.values():
             layer.lora_dropout.train(mode)
+        self.dropout = self._config["lora_dropout"] if mode else 0.0
+
+    def covers(self, layer: nn.Module) -> bool:
+        return layer in self._adapted
+
+    def are_plain(self) -> bool:
+        """False once peft has been told to merge, disable or swap them."""
+        return all(
+            not layer.merged and not layer.disable_adapters and layer.active_adapters == [ADAPTER_NAME]
+            for layer in self._layers.values()
+        )
+
+    def factors(self, layers: Sequence[Any]) -> tuple[Tensor, Tensor]:
+        """(down, up), where `up @ down` is what the adapters add to these layers' stacked weights."""
+        down = torch.cat([layer.lora_A[ADAPTER_NAME].weight for layer in layers])
+        ups = [layer.lora_B[ADAPTER_NAME].weight * layer.scaling[ADAPTER_NAME] for layer in layers]
+        return down, torch.block_diag(*ups)
+
+    def flat_weights(self) -> Tensor:
+        return torch.cat([weight.detach().flatten() for weight in self._weights().values()])
 
     def save(self, folder: Path) -> None:
         weights = {name: weight.detach().cpu() for name, weight in self._weights().items()}

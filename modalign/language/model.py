@@ -1,12 +1,13 @@
-"""A language model behind a fusion module: prompts, the caption loss and generation."""
+"""A language model behind a prefix of fused tokens: the loss on its replies, and their generation."""
 
 import heapq
 import math
-from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext
-from functools import cached_property
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
+from itertools import chain
 from pathlib import Path
-from typing import Any, Self, TypedDict
+from typing import Any, NamedTuple, Self, TypedDict
 
 import torch
 from torch import Tensor, nn
@@ -14,16 +15,18 @@ from torch.nn import functional
 
 from modalign.encoders.tokens import Tokens
 from modalign.errors import ModalignError
+from modalign.language import probes
 from modalign.language.adapters import Adapters
-from modalign.language.losses import packed_loss, plain_loss, shared_encoder_loss
-from modalign.language.packing import pack
-from modalign.language.probe import fast_loss_is_exact
-from modalign.language.symbols import Example, embed, prefix_symbols
-from modalign.language.tokenization import CaptionTokenizer, Template
+from modalign.language.generation import Beam, Candidate, Decoder, TransformersDecoder, beam_search
+from modalign.language.llama import Llama, LlamaDecoder
+from modalign.language.loss import Groups, llama_loss, pack, packed_loss, plain_loss, shared_encoder_loss
+from modalign.language.prompts import Example, PromptTokenizer, Template, Turn, pad, padding_mask, prefix_ids
 from modalign.progress import note
 
 MAX_CAPTION_TOKENS = 128
+MAX_CONVERSATION_TOKENS = 2_048
 DEFAULT_NEW_TOKENS = 32
+DECODING_BATCH_TOKENS = 8_192  # Prompts and beams. It bounds the key-value cache.
 CONTEXT_FIELDS = ("max_position_embeddings", "max_seq_len")
 WINDOW_FIELDS = ("sliding_window", "window_size", "attention_chunk_size")
 
@@ -33,6 +36,13 @@ class PromptInputs(TypedDict):
 
     inputs_embeds: Tensor  # [B, L, D]
     attention_mask: Tensor  # [B, L]
+
+
+class Cuts(NamedTuple):
+    """How many conversations are too long, and how many of those lose a picture or sound with their end."""
+
+    conversations: int
+    with_media: int
 
 
 class LanguageModel(nn.Module):
@@ -50,7 +60,13 @@ class LanguageModel(nn.Module):
         super().__init__()
         self.model = model
         self.encoder_decoder: bool = model.config.is_encoder_decoder
-        self.tokenizer = CaptionTokenizer(tokenizer, self.encoder_decoder)
+        stops = model.generation_config.eos_token_id
+        self.tokenizer = PromptTokenizer(
+            tokenizer,
+            self.encoder_decoder,
+            settings.get("chat_template"),
+            [stops] if isinstance(stops, int) else stops or [],
+        )
         self.width: int = model.get_input_embeddings().embedding_dim
         self.embedding_scale = embedding_scale
         self.trainable = trainable
@@ -60,9 +76,11 @@ class LanguageModel(nn.Module):
         # A packed mask replaces a model's sliding window, which is harmless only in rows that fit inside it.
         self._max_row_length = _smallest_limit(model.config, CONTEXT_FIELDS + WINDOW_FIELDS)
         self._noted_cuts = False
+        self._proven: dict[str, bool] = {}
+        self._llama: tuple[object, Llama] | None = None
         # `generate` fills whatever it is not told from here, so drop the checkpoint's sampling and penalties.
         model.generation_config = GenerationConfig(
-            eos_token_id=self.tokenizer.end,
+            eos_token_id=self.tokenizer.stops,
             pad_token_id=self.tokenizer.end,
             decoder_start_token_id=model.generation_config.decoder_start_token_id,
         )
@@ -80,30 +98,71 @@ class LanguageModel(nn.Module):
             self.adapters.train(mode)
         return self
 
-    def reset_adapters(self) -> None:
-        """Initialise the adapters anew, if there are any, from torch's global seed."""
-        if self.adapters:
-            self.adapters.reset()
+    # Captions
 
-    def save_adapters(self, folder: str | Path) -> None:
-        """Write what `peft.PeftModel.from_pretrained(base, folder)` reads."""
-        self._require_adapters().save(Path(folder))
+    def caption_loss(
+        self,
+        prefix: Tokens,
+        modalities: Sequence[str],
+        captions: Sequence[Sequence[str]],
+        prompt: str | None = None,
+    ) -> tuple[Tensor, Tensor]:
+        """Prefix [B, N, D] and each item's captions in; summed cross-entropy [B] and token count [B] out.
 
-    def load_adapters(self, folder: str | Path) -> None:
-        """Read adapters of this model's rank and layers. Any others are an error, and change nothing."""
-        self._require_adapters().load(Path(folder))
+        Only the captions' tokens and end tokens count. Equal to `plain_caption_loss`, but faster.
+        """
+        return self._loss(prefix, self._caption_examples(prefix, modalities, captions, prompt))
 
-    def content_words(
-        self, captions_by_item: Sequence[Sequence[str]], min_items: int = 5
-    ) -> tuple[Tensor, list[list[int]]]:
-        """Token ids [W] that stand for content words, and each item's places in them, with repeats."""
-        ids, places = self.tokenizer.content_words(captions_by_item, min_items)
-        return torch.tensor(ids, dtype=torch.long), places
+    def plain_caption_loss(
+        self,
+        prefix: Tokens,
+        modalities: Sequence[str],
+        captions: Sequence[Sequence[str]],
+        prompt: str | None = None,
+    ) -> tuple[Tensor, Tensor]:
+        """The reference for `caption_loss`: one padded row a caption, and logits everywhere."""
+        return self._loss(prefix, self._caption_examples(prefix, modalities, captions, prompt), plain=True)
+
+    def generate(
+        self,
+        prefix: Tokens,
+        modalities: Sequence[str],
+        prompt: str | None = None,
+        beams: int = 1,
+        max_new_tokens: int = DEFAULT_NEW_TOKENS,
+        length_penalty: float = 1.0,
+    ) -> list[str]:
+        """Prefix [B, N, D] in, one line an item out: greedy, or by beam search."""
+        prompts = self._splice(self.tokenizer.template(modalities, prompt), prefix, max_new_tokens)
+        replies = self._write(prefix, prompts, beams, max_new_tokens, length_penalty)
+        return [self.tokenizer.decode(ids) for ids in replies]
 
     @torch.no_grad()
-    def word_embeddings(self, ids: Tensor | Sequence[int]) -> Tensor:
-        """Token ids [W] in, float32 [W, D] out, as the model's first layer reads them."""
-        return self.model.get_input_embeddings()(torch.as_tensor(ids, device=self.model.device)).float()
+    def candidates(
+        self,
+        prefix: Tokens,
+        modalities: Sequence[str],
+        prompt: str | None = None,
+        beams: int = 1,
+        max_new_tokens: int = DEFAULT_NEW_TOKENS,
+        length_penalty: float = 1.0,
+    ) -> list[list[Candidate]]:
+        """Each item's finished beams, best first: the first is what `generate` writes.
+
+        A larger penalty only searches for longer. So, to compare penalties, decode once with the largest,
+        and rank by `Candidate.score` with each.
+        """
+        prompts = self._splice(self.tokenizer.template(modalities, prompt), prefix, max_new_tokens)
+        found = self._search(prefix, prompts, beams, max_new_tokens, length_penalty)
+        if found is None:
+            found = []
+            replies = self._generate(prefix, prompts, beams, max_new_tokens, length_penalty, beams)
+            for ids, rows in zip(prompts, replies, strict=True):
+                losses, _ = self._loss(prefix, [[Example.of(ids, row)] for row in rows])
+                found.append(list(map(Beam, rows, (-losses).tolist())))
+        return [
+            [Candidate(self.tokenizer.decode(ids), score, len(ids)) for ids, score in row] for row in found
+        ]
 
     def check_prompt(
         self,
@@ -133,64 +192,88 @@ class LanguageModel(nn.Module):
         Padding is on the left for a decoder, which continues the row, and on the right for an encoder.
         """
         template = self.tokenizer.template(modalities, prompt)
-        return self._embed(self._splice(template, prefix, new_tokens=1), prefix)
+        return self._prompt_inputs(prefix, self._splice(template, prefix, new_tokens=1))
 
-    def caption_loss(
-        self,
-        prefix: Tokens,
-        modalities: Sequence[str],
-        captions: Sequence[Sequence[str]],
-        prompt: str | None = None,
+    # Conversations
+
+    def conversation_loss(
+        self, prefix: Tokens | None, conversations: Sequence[Sequence[Turn]]
     ) -> tuple[Tensor, Tensor]:
-        """Prefix [B, N, D] and each item's captions in; summed cross-entropy [B] and token count [B] out.
+        """Summed cross-entropy [C] and token count [C] of the assistant's turns, with their stop tokens.
 
-        Only the captions' tokens and end tokens count. Equal to `plain_caption_loss`, but faster.
+        The prefix [B, N, D] has a row for each picture or sound, which turns name by its index.
+        Conversations that begin alike, as with one picture, share that beginning's computation.
         """
-        examples, counts = self._examples(prefix, modalities, captions, prompt)
-        with self._precision():
-            if self._fast_loss_is_exact:
-                if self.encoder_decoder:
-                    return shared_encoder_loss(self.model, prefix.values, examples), counts
-                if rows := pack(examples, self.width, self._max_row_length):
-                    return packed_loss(self.model, prefix.values, rows), counts
-            return plain_loss(self.model, prefix.values, examples), counts
+        items, cuts = self._conversation_examples(self._media_ids(prefix), conversations)
+        if cuts.conversations:
+            self._note_cuts(
+                f"Cut the end off {cuts.conversations} of a batch's {len(items)} conversations, for being "
+                f"longer than {self._conversation_limit} tokens; {cuts.with_media} of them lost media."
+            )
+        return self._loss(prefix, items)
 
-    def plain_caption_loss(
-        self,
-        prefix: Tokens,
-        modalities: Sequence[str],
-        captions: Sequence[Sequence[str]],
-        prompt: str | None = None,
-    ) -> tuple[Tensor, Tensor]:
-        """The reference for `caption_loss`: one padded row a caption, and logits everywhere."""
-        examples, counts = self._examples(prefix, modalities, captions, prompt)
-        with self._precision():
-            return plain_loss(self.model, prefix.values, examples), counts
+    def check_conversations(
+        self, conversations: Sequence[Sequence[Turn]], media_tokens: Sequence[int]
+    ) -> Cuts:
+        """Raise what `conversation_loss` would, and count its cuts, given each medium's number of tokens."""
+        return self._conversation_examples([[-1] * count for count in media_tokens], conversations)[1]
 
     @torch.no_grad()
-    def generate(
+    def reply(
         self,
-        prefix: Tokens,
-        modalities: Sequence[str],
-        prompt: str | None = None,
+        prefix: Tokens | None,
+        conversations: Sequence[Sequence[Turn]],
         beams: int = 1,
         max_new_tokens: int = DEFAULT_NEW_TOKENS,
         length_penalty: float = 1.0,
+        **options: Any,
     ) -> list[str]:
-        """Prefix [B, N, D] in, one line an item out: greedy, or by beam search."""
-        if beams < 1 or max_new_tokens < 1:
-            raise ModalignError(
-                f"beams and max_new_tokens must be at least 1, not {beams} and {max_new_tokens}."
-            )
-        rows = self._splice(self.tokenizer.template(modalities, prompt), prefix, max_new_tokens)
-        search = {"num_beams": beams, "length_penalty": length_penalty} if beams > 1 else {}
-        lines: dict[int, str] = {}
-        for items in self._generation_batches(rows):
-            with self._precision():
-                inputs = self._embed([rows[item] for item in items], prefix)
-                ids = self.model.generate(**inputs, **search, max_new_tokens=max_new_tokens)
-            lines.update(zip(items, map(self.tokenizer.decode, ids.tolist()), strict=True))
-        return [lines[item] for item in range(len(rows))]
+        """The assistant's next turn in each conversation.
+
+        `options` go to transformers' `generate`: `do_sample`, `temperature`, `top_p`, `streamer` and so on.
+        """
+        media, prompts = self._media_ids(prefix), []
+        for turns in conversations:
+            if turns and turns[-1].role == "assistant":
+                raise ModalignError("To get a reply, a conversation must not end with the assistant's turn.")
+            prompts.append(self.tokenizer.render(turns, media)[-1].ids)
+            if max_new_tokens > self._room_after(len(prompts[-1])):
+                raise ModalignError(
+                    f"The conversation ({len(prompts[-1])} tokens) and the reply ({max_new_tokens}) are too "
+                    f"long for {self._settings['name']}, which reads at most {self._context} tokens. "
+                    "Leave out early turns, or ask for fewer new tokens."
+                )
+        if options.get("streamer") is not None and (len(prompts) > 1 or beams > 1):
+            raise ModalignError("A streamer takes one conversation and one beam.")
+        replies = self._write(prefix, prompts, beams, max_new_tokens, length_penalty, **options)
+        return [self.tokenizer.decode_reply(ids) for ids in replies]
+
+    # Adapters and words
+
+    def reset_adapters(self) -> None:
+        """Initialise the adapters anew, if there are any, from torch's global seed."""
+        if self.adapters:
+            self.adapters.reset()
+
+    def save_adapters(self, folder: str | Path) -> None:
+        """Write what `peft.PeftModel.from_pretrained(base, folder)` reads."""
+        self._require_adapters().save(Path(folder))
+
+    def load_adapters(self, folder: str | Path) -> None:
+        """Read adapters of this model's rank and layers. Any others are an error, and change nothing."""
+        self._require_adapters().load(Path(folder))
+
+    def content_words(
+        self, captions_by_item: Sequence[Sequence[str]], min_items: int = 5
+    ) -> tuple[Tensor, list[list[int]]]:
+        """Token ids [W] that stand for content words, and each item's places in them, with repeats."""
+        ids, places = self.tokenizer.content_words(captions_by_item, min_items)
+        return torch.tensor(ids, dtype=torch.long), places
+
+    @torch.no_grad()
+    def word_embeddings(self, ids: Tensor | Sequence[int]) -> Tensor:
+        """Token ids [W] in, float32 [W, D] out, as the model's first layer reads them."""
+        return self._embed(None, torch.as_tensor(ids, device=self.model.device)).float()
 
     @torch.no_grad()
     def nearest_words(self, values: Tensor, count: int = 3) -> list[list[str]]:
@@ -209,25 +292,243 @@ class LanguageModel(nn.Module):
             nearest.append(words)
         return nearest
 
-    @cached_property
-    def _fast_loss_is_exact(self) -> bool:
-        was_training = self.training
-        exact = fast_loss_is_exact(self.eval().model, self.tokenizer)
-        self.train(was_training)
-        if not exact:
-            note(
-                f"{self._settings['name']} cannot share a prefix between captions, so it runs the slower way."
-            )
-        return exact
-
     def _require_adapters(self) -> Adapters:
         if self.adapters is None:
             raise ModalignError(f"{self._settings['name']} was loaded with no adapters.")
         return self.adapters
 
+    # From examples to the loss
+
+    def _loss(self, prefix: Tokens | None, items: Groups, plain: bool = False) -> tuple[Tensor, Tensor]:
+        """Each item's examples in; its summed loss and its number of targets out."""
+        by_medium: dict[int, list[tuple[int, Example]]] = {}
+        for item, examples in enumerate(items):
+            first_medium = next((id_ for id_ in examples[0].ids if id_ < 0), item)
+            by_medium.setdefault(first_medium, []).extend((item, example) for example in examples)
+        groups = [[example for _, example in group] for group in by_medium.values()]
+        with self._precision():
+            losses = None if plain else self._fast_loss(prefix, groups)
+            if losses is None:
+                losses = plain_loss(self.model, partial(self._embed, prefix), groups)
+        owners = torch.tensor([item for item, _ in chain(*by_medium.values())], device=losses.device)
+        counts = [sum(sum(example.loss_mask) for example in examples) for examples in items]
+        return losses.new_zeros(len(items)).index_add(0, owners, losses), owners.new_tensor(counts)
+
+    def _fast_loss(self, prefix: Tokens | None, groups: Groups) -> Tensor | None:
+        """The loss by the fastest way that has proved exact on this model, if one has and the rows fit."""
+        embed = partial(self._embed, prefix)
+        if self.encoder_decoder:
+            exact = self._proves(
+                "shared encoder", probes.loss_is_exact, partial(shared_encoder_loss, self.model)
+            )
+            return shared_encoder_loss(self.model, embed, groups) if exact else None
+        llama = self._own_forward()
+        if llama and self._proves("llama loss", probes.packing_is_exact, partial(llama_loss, llama)):
+            rows = pack(groups, self.width, self._max_row_length, free_padding=True)
+            return llama_loss(llama, embed, rows) if rows else None
+        if self._proves("packed loss", probes.packing_is_exact, partial(packed_loss, self.model)):
+            rows = pack(groups, self.width, self._max_row_length)
+            return packed_loss(self.model, embed, rows) if rows else None
+        return None
+
+    def _embed(self, prefix: Tokens | None, ids: Tensor) -> Tensor:
+        """Ids of any shape in, their embeddings out. Ids below zero are tokens of the prefix."""
+        words = self.model.get_input_embeddings()(ids.clamp(min=0))
+        if scale := self._settings.get("input_scale"):
+            words = words * scale
+        if prefix is None:
+            return words
+        tokens = prefix.values.flatten(0, 1)
+        if not len(tokens):
+            return words
+        return torch.where(ids[..., None] < 0, tokens[(~ids).clamp(min=0)].to(words.dtype), words)
+
+    def _caption_examples(
+        self, prefix: Tokens, modalities: Sequence[str], captions: Sequence[Sequence[str]], prompt: str | None
+    ) -> list[list[Example]]:
+        """Each caption as the one reply to its item's prompt."""
+        if len(captions) != len(prefix.values) or any(
+            isinstance(texts, str) or not texts for texts in captions
+        ):
+            raise ModalignError(
+                f"Give a list of one or more captions for each of the {len(prefix.values)} items."
+            )
+        template = self.tokenizer.template(modalities, prompt)
+        encoded = iter(self.tokenizer.encode([text for texts in captions for text in texts], template.joiner))
+        examples, cuts = [], 0
+        for row, texts in zip(self._splice(template, prefix, new_tokens=2), captions, strict=True):
+            room = int(min(MAX_CAPTION_TOKENS, self._room_after(len(row)))) - 1
+            whole = [next(encoded) for _ in texts]
+            cuts += sum(len(ids) > room for ids in whole)
+            examples.append([Example.of(row, [*ids[:room], self.tokenizer.end]) for ids in whole])
+        if cuts:
+            self._note_cuts(
+                f"Cut {cuts} of a batch's {sum(map(len, captions))} captions, for being longer than "
+                f"{MAX_CAPTION_TOKENS} tokens or than the context allows."
+            )
+        return examples
+
+    def _conversation_examples(
+        self, media: Sequence[list[int]], conversations: Sequence[Sequence[Turn]]
+    ) -> tuple[list[list[Example]], Cuts]:
+        """Render conversations. One that is too long loses its end, so no target loses what it follows."""
+        if not conversations:
+            raise ModalignError("Give at least one conversation.")
+        limit, items, cut, lost_media = self._conversation_limit, [], 0, 0
+        for turns in conversations:
+            whole = [example for example in self.tokenizer.render(turns, media) if any(example.loss_mask)]
+            kept = [Example(ids[:limit], mask[:limit]) for ids, mask in whole if any(mask[:limit])]
+            if not kept:
+                raise ModalignError(
+                    f"A conversation has no turn of the assistant within {limit} tokens, so nothing in it "
+                    f"can be learned. It begins: {str(list(turns[0].parts))[:80]}"
+                )
+            cut += kept != whole
+            lost_media += _media_read(kept[-1]) < _media_read(whole[-1])
+            items.append(kept)
+        return items, Cuts(cut, lost_media)
+
+    def _note_cuts(self, message: str) -> None:
+        if not self._noted_cuts:
+            self._noted_cuts = True
+            note(f"{message} Later cuts are not reported.")
+
+    # From prompts to replies
+
+    @torch.no_grad()
+    def _write(
+        self,
+        prefix: Tokens | None,
+        prompts: Sequence[list[int]],
+        beams: int,
+        max_new_tokens: int,
+        length_penalty: float,
+        **options: Any,
+    ) -> list[list[int]]:
+        """The ids of the best reply to each prompt."""
+        request = prefix, prompts, beams, max_new_tokens, length_penalty
+        if not options and (found := self._search(*request)) is not None:
+            return [finished[0].ids for finished in found]
+        return [rows[0] for rows in self._generate(*request, 1, **options)]
+
+    def _search(
+        self, prefix: Tokens | None, prompts: Sequence[list[int]], beams: int, limit: int, penalty: float
+    ) -> list[list[Beam]] | None:
+        """Each prompt's finished beams by our own search, if that has proved exact and the rows fit."""
+        _check_search(beams, limit, penalty)
+        capacity = max(map(len, prompts), default=0) + beams * limit
+        new_decoder = self._decoder_factory()
+        if new_decoder is None or capacity > self._max_row_length:
+            return None
+        embed, stops, size = (
+            partial(self._embed, prefix),
+            self.tokenizer.stops,
+            DECODING_BATCH_TOKENS // capacity + 1,
+        )
+        found = []
+        with self._precision(), self._without_dropout():
+            for start in range(0, len(prompts), size):
+                batch = prompts[start : start + size]
+                decoder = new_decoder(len(batch), capacity)
+                found += beam_search(decoder, embed, batch, stops, beams, limit, penalty, self.model.device)
+        return found
+
+    def _decoder_factory(self) -> Callable[[int, int], Decoder] | None:
+        """What makes the fastest proven decoder, from a number of rows and their greatest length."""
+        if self.encoder_decoder:
+            return None
+        llama = self._own_forward()
+        if llama and self._proves("llama decoder", probes.decoder_is_exact, partial(LlamaDecoder, llama)):
+            return partial(LlamaDecoder, llama)
+
+        def general(_rows: int, _capacity: int) -> Decoder:
+            return TransformersDecoder(self.model)
+
+        return general if self._proves("decoder", probes.decoder_is_exact, general) else None
+
+    def _generate(
+        self,
+        prefix: Tokens | None,
+        prompts: Sequence[list[int]],
+        beams: int,
+        limit: int,
+        penalty: float,
+        count: int,
+        **options: Any,
+    ) -> list[list[list[int]]]:
+        """Each prompt's `count` best replies by transformers' `generate`."""
+        _check_search(beams, limit, penalty)
+        if beams > 1:
+            options |= {"num_beams": beams, "length_penalty": penalty, "num_return_sequences": count}
+        # A model that fails the probe may read left padding, so it gets prompts of one length at a time.
+        may_pad = len(set(map(len, prompts))) > 1 and (self.encoder_decoder or self._decoder_factory())
+        batches: dict[int, list[int]] = {}
+        for item, prompt in enumerate(prompts):
+            batches.setdefault(0 if may_pad else len(prompt), []).append(item)
+        replies: list[list[list[int]]] = [[] for _ in prompts]
+        for items in batches.values():
+            with self._precision(), self._without_dropout():
+                inputs = self._prompt_inputs(prefix, [prompts[item] for item in items])
+                ids = self.model.generate(**inputs, max_new_tokens=limit, **options)
+            ids = ids[:, 1:] if self.encoder_decoder else ids  # Less the decoder's start token.
+            for item, rows in zip(items, ids.unflatten(0, (len(items), -1)).tolist(), strict=True):
+                for row in rows:
+                    end = next((at for at, id_ in enumerate(row) if id_ in self.tokenizer.stops), len(row))
+                    replies[item].append(row[: end + 1])
+        return replies
+
+    def _prompt_inputs(self, prefix: Tokens | None, prompts: Sequence[list[int]]) -> PromptInputs:
+        device, left = self.model.device, not self.encoder_decoder
+        embeddings = self._embed(prefix, pad(prompts, device, left=left))
+        return PromptInputs(inputs_embeds=embeddings, attention_mask=padding_mask(prompts, device, left=left))
+
+    # Fast paths
+
+    def _own_forward(self) -> Llama | None:
+        """Our forward pass, where it suits. It copies weights, so it is built anew if they have changed."""
+        if self.trainable or not Llama.suits(self.model, self.adapters):
+            self._llama = None
+            return None
+        state = [
+            (weight.data_ptr(), 0 if weight.is_inference() else weight._version)
+            for name, weight in self.model.named_parameters()
+            if "lora_" not in name
+        ]
+        if self._llama is None or self._llama[0] != state:
+            with torch.inference_mode(False):
+                self._llama = state, Llama(self.model, self.adapters)
+        return self._llama[1]
+
+    def _proves(self, path: str, probe: Callable[..., bool], fast: Any) -> bool:
+        """Whether a fast path equals the plain one on this model. Each is tried once."""
+        if path not in self._proven:
+            with self._without_dropout():
+                self._proven[path] = probe(fast, self.model, self.tokenizer, self._embed)
+            if not self._proven[path] and path in ("packed loss", "shared encoder"):
+                name = self._settings["name"]
+                note(f"{name} cannot share a prefix between captions, so it runs the slower way.")
+        return self._proven[path]
+
+    @contextmanager
+    def _without_dropout(self) -> Iterator[None]:
+        was_training = self.training
+        try:
+            if was_training:
+                self.eval()
+            yield
+        finally:
+            if was_training:
+                self.train()
+
     def _precision(self) -> AbstractContextManager[Any]:
         # Frozen weights already have their dtype; a caller's autocast would cast them again at each step.
         return nullcontext() if self.trainable else torch.autocast(self.model.device.type, enabled=False)
+
+    # Lengths
+
+    @property
+    def _conversation_limit(self) -> int:
+        return int(min(MAX_CONVERSATION_TOKENS, self._context))
 
     def _room_after(self, prompt_tokens: int) -> float:
         """How many tokens the model can write after a prompt of this length."""
@@ -245,54 +546,32 @@ class LanguageModel(nn.Module):
             )
 
     def _splice(self, template: Template, prefix: Tokens, new_tokens: int) -> list[list[int]]:
+        media = self._media_ids(prefix)
+        self._check_length(template, max(map(len, media), default=0), new_tokens)
+        return [template.before + row + template.after for row in media]
+
+    def _media_ids(self, prefix: Tokens | None) -> list[list[int]]:
+        if prefix is None:
+            return []
         if prefix.values.shape[-1] != self.width:
             raise ModalignError(
                 f"The prefix has width {prefix.values.shape[-1]}, but {self._settings['name']} reads width "
                 f"{self.width}. Build the fusion module with output_dim={self.width}."
             )
-        symbols = prefix_symbols(prefix.mask)
-        self._check_length(template, max(map(len, symbols), default=0), new_tokens)
-        return [template.before + row + template.after for row in symbols]
+        return prefix_ids(prefix.mask)
 
-    def _embed(self, rows: Sequence[list[int]], prefix: Tokens) -> PromptInputs:
-        embeddings, mask = embed(self.model, rows, prefix.values, left=not self.encoder_decoder)
-        return PromptInputs(inputs_embeds=embeddings, attention_mask=mask)
 
-    def _examples(
-        self, prefix: Tokens, modalities: Sequence[str], captions: Sequence[Sequence[str]], prompt: str | None
-    ) -> tuple[list[Example], Tensor]:
-        """Tokenize a batch, and count each item's target tokens."""
-        if len(captions) != len(prefix.values) or any(
-            isinstance(texts, str) or not texts for texts in captions
-        ):
-            raise ModalignError(
-                f"Give a list of one or more captions for each of the {len(prefix.values)} items."
-            )
-        template = self.tokenizer.template(modalities, prompt)
-        encoded = iter(self.tokenizer.encode([text for texts in captions for text in texts], template.joiner))
-        examples, cuts = [], 0
-        for row, texts in zip(self._splice(template, prefix, new_tokens=2), captions, strict=True):
-            room = int(min(MAX_CAPTION_TOKENS, self._room_after(len(row)))) - 1
-            whole = [next(encoded) for _ in texts]
-            cuts += sum(len(ids) > room for ids in whole)
-            examples.append(Example(row, [[*ids[:room], self.tokenizer.end] for ids in whole]))
-        if cuts and not self._noted_cuts:
-            self._noted_cuts = True
-            note(
-                f"Cut {cuts} of a batch's {sum(map(len, captions))} captions, for being longer than "
-                f"{MAX_CAPTION_TOKENS} tokens or than the context allows. Later cuts are not reported."
-            )
-        counts = [sum(map(len, example.captions)) for example in examples]
-        return examples, torch.tensor(counts, device=prefix.values.device)
+def _check_search(beams: int, max_new_tokens: int, length_penalty: float) -> None:
+    if beams < 1 or max_new_tokens < 1:
+        raise ModalignError(f"beams and max_new_tokens must be at least 1, not {beams} and {max_new_tokens}.")
+    if not abs(length_penalty) <= 20:
+        raise ModalignError(f"length_penalty must be between -20 and 20, not {length_penalty}.")
 
-    def _generation_batches(self, rows: Sequence[list[int]]) -> Iterator[list[int]]:
-        """All items at once, unless the model may read left padding: then those of each length."""
-        lengths = sorted(set(map(len, rows)))
-        if len(lengths) > 1 and self._fast_loss_is_exact:
-            yield list(range(len(rows)))
-        else:
-            for length in lengths:
-                yield [item for item, row in enumerate(rows) if len(row) == length]
+
+def _media_read(example: Example) -> int:
+    """The number of prefix tokens before the last target."""
+    last_target = len(example.ids) - example.loss_mask[::-1].index(True)
+    return sum(id_ < 0 for id_ in example.ids[:last_target])
 
 
 def _smallest_limit(config: Any, fields: Sequence[str]) -> float:

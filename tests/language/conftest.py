@@ -31,6 +31,8 @@ ARCHITECTURES = {
     "capped": ("gemma2", {**LLAMA, "head_dim": 8, "final_logit_softcapping": 2.0}),
     # The window is wider than the probe and narrower than the longest caption's row.
     "windowed": ("mistral", {**LLAMA, "sliding_window": 16}),
+    "biased": ("qwen2", {**LLAMA, "tie_word_embeddings": True}),
+    "qk-normed": ("qwen3", {**LLAMA, "head_dim": 16}),
     "convolutional": ("lfm2", {**LLAMA, "layer_types": ["conv", "full_attention"]}),
 }
 
@@ -41,36 +43,50 @@ def captions():
 
 
 @pytest.fixture(scope="session")
-def language_model(tmp_path_factory):
+def tiny_checkpoint(tmp_path_factory):
+    """Save a random model of a transformers type with a small tokenizer, and give its folder."""
+    subwords = train_tokenizer([text for item in CAPTIONS for text in item] * 2, 320)
+
+    def save(model_type, sizes, chat_template=None, added_tokens=()):
+        torch.manual_seed(0)
+        tokenizer = transformers.PreTrainedTokenizerFast(
+            tokenizer_object=subwords,
+            bos_token=subwords.id_to_token(START),
+            eos_token=subwords.id_to_token(END),
+            chat_template=chat_template,
+        )
+        tokenizer.add_tokens(list(added_tokens))
+        ids = {"pad_token_id": PAD, "bos_token_id": START, "eos_token_id": END}
+        config = transformers.AutoConfig.for_model(model_type, vocab_size=len(tokenizer), **{**ids, **sizes})
+        auto_class = (
+            transformers.AutoModelForSeq2SeqLM
+            if config.is_encoder_decoder
+            else transformers.AutoModelForCausalLM
+        )
+        model = auto_class.from_config(config)
+        for weight in model.parameters():
+            if weight.ndim == 1:  # Norms begin as ones and biases as zeros, which would hide their loss.
+                weight.data += 0.2 * torch.randn_like(weight)
+        # Settings that `generate` must not inherit.
+        model.generation_config.update(do_sample=True, temperature=5.0, repetition_penalty=3.0)
+        folder = tmp_path_factory.mktemp(model_type)
+        model.save_pretrained(folder)
+        tokenizer.save_pretrained(folder)
+        return str(folder)
+
+    return save
+
+
+@pytest.fixture(scope="session")
+def language_model(tiny_checkpoint):
     """Load a tiny random model by its key in ARCHITECTURES, once."""
-    texts = [text for item in CAPTIONS for text in item]
-    subwords = train_tokenizer(texts * 2, 320)
-    tokenizer = transformers.PreTrainedTokenizerFast(
-        tokenizer_object=subwords, bos_token=subwords.id_to_token(START), eos_token=subwords.id_to_token(END)
-    )
 
     @functools.cache
     def load(kind, dtype=torch.float32):
-        torch.manual_seed(0)
         if kind == "scratch":
-            return load_language_model("scratch", captions=texts)
-        model_type, sizes = ARCHITECTURES[kind]
-        config = transformers.AutoConfig.for_model(
-            model_type,
-            vocab_size=len(tokenizer),
-            pad_token_id=PAD,
-            bos_token_id=START,
-            eos_token_id=END,
-            **sizes,
-        )
-        auto_class = transformers.AutoModelForSeq2SeqLM if kind == "t5" else transformers.AutoModelForCausalLM
-        model = auto_class.from_config(config)
-        # Settings that `generate` must not inherit.
-        model.generation_config.update(do_sample=True, temperature=5.0, repetition_penalty=3.0)
-        folder = tmp_path_factory.mktemp(kind)
-        model.save_pretrained(folder)
-        tokenizer.save_pretrained(folder)
-        return load_language_model(str(folder), dtype=dtype)
+            torch.manual_seed(0)
+            return load_language_model("scratch", captions=[text for item in CAPTIONS for text in item])
+        return load_language_model(tiny_checkpoint(*ARCHITECTURES[kind]), dtype=dtype)
 
     return load
 

@@ -3,9 +3,8 @@ import torch
 
 from modalign.encoders.tokens import Tokens
 from modalign.language import model as model_module
-from modalign.language.cross_entropy import cross_entropy
-from modalign.language.packing import pack
-from modalign.language.symbols import Example
+from modalign.language.loss import cross_entropy, pack
+from modalign.language.prompts import Example
 
 FAST = ["llama", "gpt2", "t5", "capped", "scratch"]
 PLAIN = ["alibi", "windowed", "convolutional"]
@@ -75,12 +74,12 @@ def test_long_captions_are_cut_to_the_context_with_one_note(language_model, caps
 
 def test_packing_shares_prefixes_and_leading_words():
     examples = [
-        Example([1, -1, -2], [[5, 6, 2], [5, 7, 2]]),
-        Example([1, -3], [[5, 2]]),
-        Example([1, -4], [[5, 2]]),
+        [Example.of([1, -1, -2], [5, 6, 2]), Example.of([1, -1, -2], [5, 7, 2])],
+        [Example.of([1, -3], [5, 2])],
+        [Example.of([1, -4], [5, 2])],
     ]
     rows = pack(examples, width=576, max_length=100)
-    assert sum(len(row.symbols) for row in rows) <= 11
+    assert sum(len(row.ids) for row in rows) <= 11
     assert sum(len(row.targets) for row in rows) == 10
     assert pack(examples, width=576, max_length=5) is None
 

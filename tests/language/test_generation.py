@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from modalign.encoders.tokens import Tokens
+from modalign.language.generation import top_k
 
 IMAGE = ["image"]
 
@@ -34,3 +35,79 @@ def test_a_words_embedding_is_nearest_to_that_word(language_model):
     word = model.tokenizer.encode(["dog"], joiner=" ")[0]
     (nearest,) = model.nearest_words(7 * model.model.get_input_embeddings()(torch.tensor(word)))
     assert nearest[0] == "dog" and len(set(nearest)) == 3
+
+
+def stop_early(model):
+    """Make a fifth of the vocabulary stop tokens, so that beams finish at many lengths."""
+    model.tokenizer.stops += range(10, 300, 5)
+    model.model.generation_config.eos_token_id = model.tokenizer.stops
+    return model
+
+
+def transformers_captions(model, prefix, beams, max_new_tokens, length_penalty=1.0):
+    search = {"num_beams": beams, "length_penalty": length_penalty} if beams > 1 else {}
+    ids = model.model.generate(**model.embed_prompt(prefix, IMAGE), max_new_tokens=max_new_tokens, **search)
+    return [model.tokenizer.decode(row) for row in ids.tolist()]
+
+
+@pytest.mark.parametrize("kind", ["llama", "biased", "qk-normed", "gpt2", "capped"])
+def test_our_search_equals_that_of_transformers(adapted_model, ragged_prefix, monkeypatch, kind):
+    model = stop_early(adapted_model(kind, lora_targets="all-linear"))
+    prefix = ragged_prefix(model)
+    requests = [(1, 9), (2, 1), (3, 9, 0.0), (3, 9), (4, 9, 2.0), (2, 9, -1.0)]
+    expected = [transformers_captions(model, prefix, *request) for request in requests]
+    before = {name: weight.clone() for name, weight in model.state_dict().items()}
+    monkeypatch.setattr(model.model, "generate", None)
+    assert [model.generate(prefix, IMAGE, None, *request) for request in requests] == expected
+    assert expected[2] != expected[4]
+    torch.testing.assert_close(dict(model.state_dict()), before, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("kind", ["llama", "gpt2"])
+def test_half_precision_takes_our_search_too(language_model, ragged_prefix, monkeypatch, kind):
+    model = language_model(kind, torch.bfloat16)
+    monkeypatch.setattr(model.model, "generate", None)
+    assert len(model.generate(ragged_prefix(model), IMAGE, beams=2, max_new_tokens=3)) == 5
+
+
+def test_a_search_longer_than_the_window_equals_that_of_transformers(language_model, ragged_prefix):
+    model = language_model("windowed")
+    prefix = ragged_prefix(model)
+    assert model.generate(prefix, IMAGE, None, 2, 24) == transformers_captions(model, prefix, 2, 24)
+
+
+def test_generation_follows_the_adapters_as_they_learn(adapted_model, ragged_prefix, captions):
+    model = adapted_model("llama", lora_dropout=0.5).train()
+    prefix = ragged_prefix(model)
+    before = model.generate(prefix, IMAGE, max_new_tokens=5)
+    model.caption_loss(prefix, IMAGE, captions)[0].sum().backward()
+    torch.optim.AdamW([w for w in model.parameters() if w.requires_grad], lr=0.1, fused=True).step()
+    after = model.generate(prefix, IMAGE, max_new_tokens=5)
+    assert model.training and before != after == transformers_captions(model.eval(), prefix, 1, 5)
+
+
+@pytest.mark.parametrize("kind", ["llama", "t5"])
+def test_candidates_carry_the_scores_of_transformers(adapted_model, ragged_prefix, kind):
+    model = stop_early(adapted_model(kind))
+    prefix = ragged_prefix(model)
+    found = model.candidates(prefix, IMAGE, beams=3, max_new_tokens=6, length_penalty=1.5)
+    theirs = model.model.generate(
+        **model.embed_prompt(prefix, IMAGE),
+        **{"num_beams": 3, "num_return_sequences": 3, "max_new_tokens": 6, "length_penalty": 1.5},
+        return_dict_in_generate=True,
+        output_scores=True,
+    )
+    scores = [candidate.score(1.5) for row in found for candidate in row[:3]]
+    assert scores == pytest.approx(theirs.sequences_scores.tolist(), rel=1e-4)
+    assert [row[0].text for row in found] == model.generate(prefix, IMAGE, None, 3, 6, 1.5)
+    if kind == "llama":
+        unpenalised = [max(row, key=lambda candidate: candidate.score(0)).text for row in found]
+        assert unpenalised == model.generate(prefix, IMAGE, None, 3, 6, 0.0)
+
+
+@pytest.mark.parametrize("vocabulary", [7, 256, 1_000])
+def test_top_k_equals_that_of_torch(vocabulary):
+    logits = torch.randn(6, vocabulary, generator=torch.Generator().manual_seed(0))
+    torch.testing.assert_close(top_k(logits, 5), tuple(logits.topk(5)))
+    tied = logits.round()
+    assert torch.equal(top_k(tied, 1)[1][:, 0], tied.argmax(1))

@@ -5,7 +5,7 @@ from transformers import PreTrainedTokenizerFast
 
 from modalign.encoders.tokens import Tokens
 from modalign.errors import ModalignError
-from modalign.language.tokenization import CaptionTokenizer
+from modalign.language.prompts import PromptTokenizer
 
 
 @pytest.mark.parametrize(
@@ -68,7 +68,7 @@ def test_an_end_token_that_is_also_a_piece_stays_text():
     pieces = Tokenizer(models.Unigram([(piece, -1.0) for piece in ["<unk>", "</s>", *"a</s>"]], unk_id=0))
     pieces.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     backend = PreTrainedTokenizerFast(tokenizer_object=pieces, eos_token="</s>", unk_token="<unk>")
-    assert CaptionTokenizer(backend, encoder_decoder=True).encode(["a </s>"]) == [[2, 3, 4, 5, 6]]
+    assert PromptTokenizer(backend, encoder_decoder=True).encode(["a </s>"]) == [[2, 3, 4, 5, 6]]
 
 
 def test_the_length_to_write_follows_the_captions_and_the_context(language_model):

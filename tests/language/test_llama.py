@@ -1,0 +1,84 @@
+import pytest
+import torch
+from torch.testing import assert_close
+
+from modalign.language import llama
+from modalign.language import model as model_module
+
+IMAGE = ["image"]
+
+
+def loss_and_gradients(model, loss_function, prefix, captions):
+    losses, _ = loss_function(prefix, IMAGE, captions)
+    learning = [prefix.values, *(weight for weight in model.parameters() if weight.requires_grad)]
+    gradients = torch.autograd.grad(losses @ torch.arange(1.0, len(losses) + 1), learning)
+    return losses, gradients[0], torch.cat([gradient.flatten() for gradient in gradients[1:]])
+
+
+def assert_equals_plain(model, prefix, captions, tolerance=1e-4):
+    fast = loss_and_gradients(model, model.caption_loss, prefix, captions)
+    plain = loss_and_gradients(model, model.plain_caption_loss, prefix, captions)
+    for ours, reference in zip(fast, plain, strict=True):
+        assert (ours - reference).norm() < tolerance * reference.norm()
+
+
+@pytest.mark.parametrize("targets", ["attention", "all-linear"])
+@pytest.mark.parametrize("kind", ["llama", "biased", "qk-normed"])
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-4), (torch.bfloat16, 0.1)])
+def test_our_forward_pass_equals_transformers_with_peft(
+    adapted_model, ragged_prefix, captions, monkeypatch, kind, targets, dtype, tolerance
+):
+    model = adapted_model(kind, dtype, lora_targets=targets).train()
+    monkeypatch.delattr(model_module, "packed_loss")
+    assert_equals_plain(model, ragged_prefix(model), captions, tolerance)
+
+
+@pytest.mark.parametrize("kind", ["gpt2", "t5", "capped"])
+def test_other_models_have_the_plain_adapter_gradients(adapted_model, ragged_prefix, captions, kind):
+    model = adapted_model(kind, lora_targets="all-linear")
+    assert_equals_plain(model, ragged_prefix(model), captions)
+
+
+def test_our_forward_pass_needs_no_onednn(adapted_model, ragged_prefix, captions, monkeypatch):
+    monkeypatch.setattr(llama, "_onednn_computes", lambda dtype: False)
+    monkeypatch.delattr(model_module, "packed_loss")
+    model = adapted_model("biased")
+    assert_equals_plain(model, ragged_prefix(model), captions)
+
+
+def test_a_model_first_used_for_inference_can_train(adapted_model, ragged_prefix, captions):
+    model = adapted_model("qk-normed")
+    prefix = ragged_prefix(model)
+    with torch.inference_mode():
+        model.generate(prefix, IMAGE, max_new_tokens=2)
+    assert_equals_plain(model, prefix, captions)
+
+
+def test_the_copied_weights_follow_the_model(adapted_model, ragged_prefix, captions):
+    model = adapted_model("llama")
+    prefix = ragged_prefix(model)
+    model.caption_loss(prefix, IMAGE, captions)
+    model.model.model.layers[0].mlp.up_proj.weight.mul_(2)
+    assert_equals_plain(model, prefix, captions)
+    model.model.model.norm.requires_grad_()
+    assert_equals_plain(model, prefix, captions)
+    model.model.model.norm.requires_grad_(False)
+    model.model.model.layers[0].self_attn.v_proj.enable_adapters(False)
+    assert_equals_plain(model, prefix, captions)
+
+
+def test_adapter_dropout_has_the_right_mean_and_gradient(adapted_model):
+    model = adapted_model("llama", lora_dropout=0.25)
+    layer = model.model.model.layers[0].self_attn.o_proj
+    projection = llama.Projection([layer], None, model.adapters)
+    x = torch.randn(1, model.width).repeat(4_000, 1).requires_grad_()
+    expected, frozen = layer(x[:1]), layer.base_layer(x[:1])
+    model.train()
+    dropped = projection(x)
+    assert (dropped.mean(0) - expected).norm() < 0.05 * (expected - frozen).norm()
+    # The map is linear in x, and its adapter in each factor, so each gradient gives the value back.
+    weights = torch.randn_like(dropped)
+    down = layer.lora_A["default"].weight
+    x_gradient, down_gradient = torch.autograd.grad((dropped * weights).sum(), [x, down])
+    assert_close((x_gradient * x).sum(), (dropped * weights).sum(), rtol=1e-3, atol=1e-2)
+    assert_close((down_gradient * down).sum(), ((dropped - frozen) * weights).sum(), rtol=1e-3, atol=1e-2)
