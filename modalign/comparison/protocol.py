@@ -131,9 +131,9 @@ class Comparison:
                 scores = self.lookup.score(trials[0].model)
                 runs[budget][method] = [Run(trials[0], test, scores, measure_costs(trials[0].model, test))]
                 continue
-            in_folds = map(_scored, self.folds, self.fold_trials[method, budget])
+            in_folds = list(map(_scored, self.folds, self.fold_trials[method, budget]))
             seeds = [_scored(self.experiment, trial) for trial in trials]
-            runs[budget][method] = [pool_folds(seeds[0], list(in_folds))] if self.folds else seeds
+            runs[budget][method] = [pool_folds(seeds[0], in_folds)] if self.folds else seeds
         if self.baseline:
             main = runs[self.main_budget]
             own, *in_folds = (_score_baseline(self.baseline, each) for each in (self.experiment, *self.folds))

@@ -37,7 +37,8 @@ class VisionEncoder(Encoder):
         self.patch_size = patch_size
         self.layout = Layout(1, (image_size // patch_size, image_size // patch_size))
         self.patches = nn.Sequential(nn.Linear(3 * patch_size**2, width), nn.LayerNorm(width))
-        self.positions = Positions(positions, sinusoidal_grid(*[image_size // patch_size] * 2, width))
+        side = image_size // patch_size
+        self.positions = Positions(positions, sinusoidal_grid(side, side, width))
         self.class_token = nn.Parameter(0.02 * torch.randn(1, 1, width))
         self.stack = EncoderStack(width, **stack)
 

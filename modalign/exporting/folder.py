@@ -11,9 +11,9 @@ import torch
 from modalign.errors import import_extra
 from modalign.exporting.graph import Graph
 from modalign.exporting.tracing import write_graph
+from modalign.features.dataset import JOINT, modalities_of
 from modalign.models.folder import load
 from modalign.models.model import Model, build_model
-from modalign.models.spec import JOINT_VIEW, media_of_view
 from modalign.models.weights import own_state
 from modalign.progress import note
 from modalign.storage import STAGING_FOLDER, claim_folder, write_versioned
@@ -34,7 +34,7 @@ def export(model: Model | str | Path, out: str | Path) -> list[Path]:
     with _staged(out) as folder, torch.random.fork_rng(devices=[]):
         model = _in_float32(model)
         graphs = {name: Graph(model, modalities) for name, modalities in _views(model).items()}
-        modalities = [name for name in graphs if name != JOINT_VIEW]
+        modalities = [name for name in graphs if name != JOINT]
         content: dict[str, Any] = {
             "preprocessing": {name: _save_preprocessing(model, name, folder) for name in modalities},
             "graphs": {},
@@ -50,7 +50,7 @@ def export(model: Model | str | Path, out: str | Path) -> list[Path]:
 
 def _views(model: Model) -> dict[str, tuple[str, ...]]:
     """The modalities that each graph takes."""
-    media = {view: media_of_view(view, model.spec.media) for view in model.spec.views}
+    media = {view: modalities_of(view, model.spec.media) for view in model.spec.views}
     return media if model.spec.language else {"text": ("text",), **media}
 
 

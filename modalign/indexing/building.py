@@ -49,7 +49,7 @@ from modalign.indexing.store import (
     write_array,
     write_manifest,
 )
-from modalign.models.model import Model
+from modalign.models.model import RetrievalModel
 from modalign.progress import note, progress
 from modalign.storage import CHOOSE_ANOTHER, claim_folder
 
@@ -169,7 +169,7 @@ class EmbeddingStore:
         return chunk[name]
 
 
-def _encode(model: Model, folder: Path, files: Sequence[SourceFile], store: EmbeddingStore) -> None:
+def _encode(model: RetrievalModel, folder: Path, files: Sequence[SourceFile], store: EmbeddingStore) -> None:
     """Whole chunks are done in order, so a resumed run cuts the rest alike, and rounds alike."""
     size = CPU_CHUNK_FILES if model.device.type == "cpu" else ACCELERATOR_CHUNK_FILES
     with progress("Indexing", len(files)) as advance:

@@ -52,7 +52,7 @@ def locate_model(link: ModelLink, index: Path) -> str | Path:
     return folder
 
 
-def match_index(model: RetrievalModel, link: ModelLink, index: Path, remedy: str) -> Model:
+def match_index(model: RetrievalModel, link: ModelLink, index: Path, remedy: str) -> RetrievalModel:
     """`model` as it made the index, so that queries and new files are encoded as the old ones were."""
     if link.fingerprint != fingerprint(model):
         origin = link.name if link.on_hub else follow_link(link.name, index)

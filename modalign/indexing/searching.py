@@ -28,7 +28,7 @@ from modalign.indexing.model import (
 )
 from modalign.indexing.outputs import save_embeddings, write_page
 from modalign.indexing.store import damaged, follow_link, open_table
-from modalign.models.model import Model
+from modalign.models.model import RetrievalModel
 from modalign.models.spec import Rule
 from modalign.pages import page_path
 from modalign.progress import note
@@ -88,7 +88,7 @@ class Index:
         return self._table["embeddings"]
 
     @cached_property
-    def model(self) -> Model:
+    def model(self) -> RetrievalModel:
         link = self._table.manifest.model
         model = open_model(self._model_source or locate_model(link, self.path), *self._hardware)
         model = match_index(model, link, self.path, "Name that one with --model, or index anew.")

@@ -83,7 +83,11 @@ class Retrieval(Objective):
         features, summaries = dict(chunk.features), {}
         for modality, summary in chunk.summaries.items():
             tokens = features[modality]
-            shift = self.recipe.noise * torch.randn_like(summary) / teacher.summary_norms[modality].scale
+            shift = (
+                self.recipe.noise
+                * torch.randn_like(summary)
+                / teacher.summary_norms[modality].get_buffer("scale")
+            )
             first, second = shift[:, None].chunk(2, -1)
             if tokens.layout.leading:
                 values = tokens.values + second.to(tokens.values.dtype)

@@ -38,7 +38,12 @@ HASH_DIGITS = 16
 # The data's fingerprint stands for where it lies and how it is read.
 LEAVE_RESULT_ALONE = {"out", "device", "tensorboard", "data", "media_root", "encoding"}
 # What version 1 did, where today's defaults differ or the setting is new.
-VERSION_1_DEFAULTS = {"beams": 1, "length_penalty": 1.0, "lora_rank": 0, "word_warm_up": False}
+VERSION_1_DEFAULTS: dict[str, Any] = {
+    "beams": 1,
+    "length_penalty": 1.0,
+    "lora_rank": 0,
+    "word_warm_up": False,
+}
 VERSION_1_PRESETS = {"accurate": {"rerank": True}}
 
 
