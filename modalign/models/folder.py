@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from modalign.encoders.hub import MODEL_FOLDER_PATTERNS, Checkpoint, download, hash_folder
-from modalign.encoders.loading import EncoderSpec
+from modalign.encoders.loading import aligned_pair
 from modalign.errors import ModalignError
 from modalign.hardware import choose_device
 from modalign.models.migrations import migrate_config, migrate_weights
@@ -92,15 +92,10 @@ def _is_transformers_model(folder: Path) -> bool:
 
 
 def _zero_shot_spec(checkpoint: Checkpoint, options: dict[str, dict[str, Any]]) -> ModelSpec:
-    config = checkpoint.config()
-    if config.model_type not in ("siglip", "clip"):
-        raise ModalignError(
-            f"{checkpoint.name} is a {config.model_type} model, not an aligned pair such as SigLIP or CLIP. "
-            "Train an alignment on it, or open it with modalign.encoders.load_encoder."
-        )
-    width = config.projection_dim if config.model_type == "clip" else config.text_config.projection_size
-    tower = EncoderSpec(checkpoint.name, width, aligned=True, revision=checkpoint.revision)
-    towers = {modality: replace(tower, options=options.get(modality, {})) for modality in ("image", "text")}
+    towers = {
+        modality: replace(tower, options=options.get(modality, {}))
+        for modality, tower in aligned_pair(checkpoint).items()
+    }
     if unknown := options.keys() - towers.keys():
         raise ModalignError(f"{checkpoint.name} has no {min(unknown)} encoder to take these options.")
-    return ModelSpec(towers, "zero-shot", "aligned", embedding_dim=width)
+    return ModelSpec(towers, "zero-shot", "aligned", embedding_dim=towers["text"].width)

@@ -32,7 +32,9 @@ def migrate_config(config: dict[str, Any]) -> dict[str, Any]:
     encoders = {
         modality: {
             **encoder,
-            "options": version_1_options(modality, encoder["name"]) | encoder["options"],
+            # Only pretrained encoders have a revision.
+            "options": (version_1_options(modality, encoder["name"]) if encoder["revision"] else {})
+            | encoder["options"],
             "square_layout": True,
         }
         for modality, encoder in config["encoders"].items()

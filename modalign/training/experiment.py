@@ -250,7 +250,12 @@ class Experiment:
         train = self.pairs.split("train")
         if len(train) < 2 or not self.pairs.split("val"):
             raise ModalignError(
-                f"Training needs two training items and one to validate on; got {self.pairs}."
+                " ".join(
+                    [
+                        f"Training needs two training items and one to validate on; got {self.pairs}.",
+                        *self.pairs.notes,
+                    ]
+                )
             )
         if absent := set(self.pairs.modalities) - {modality for item in train for modality in item.media}:
             raise ModalignError(f"No training item has {' or '.join(sorted(absent))}, but others do.")

@@ -193,7 +193,7 @@ class Gradients:
             with self._exchange(batch is batches[-1]):
                 with autocast(self.model.device, self.model.dtype):
                     total, count = self.loss(batch)
-                total.backward()
+                total.backward(inputs=self.parameters)
             totals[0] += total.detach()
             totals[1] += count
         total, count = distributed.summed(totals)
