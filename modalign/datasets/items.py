@@ -5,6 +5,7 @@ import json
 from dataclasses import dataclass, field
 from functools import cached_property
 
+from modalign.datasets.conversations import Conversation
 from modalign.datasets.media import Media
 from modalign.datasets.split_names import SPLITS, canonical_split
 
@@ -26,6 +27,7 @@ class Item:
     captions: tuple[str, ...]
     split: str = "train"
     groups: tuple[str, ...] = ()
+    conversations: tuple[Conversation, ...] = ()
 
     @property
     def content_key(self) -> ContentKey:
@@ -61,6 +63,10 @@ class Pairs:
     def names_splits(self) -> bool:
         """False if the source said nothing about splits, so that all three are ours."""
         return self.split_source is not None
+
+    @property
+    def has_conversations(self) -> bool:
+        return any(item.conversations for item in self.items)
 
     @property
     def caption_column(self) -> str | None:
