@@ -201,7 +201,7 @@ def _snapshot(name: str, revision: str | None, patterns: list[str], local_files_
         snapshot_download(
             name,
             revision=revision,
-            allow_patterns=patterns,
+            allow_patterns=patterns if local_files_only else [*patterns, "chat_template.jinja"],
             ignore_patterns=None if "/" in patterns[0] else ["*/*"],
             local_files_only=local_files_only,
         )

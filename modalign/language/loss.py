@@ -28,6 +28,7 @@ Target = tuple[int, int, int]  # A slot, the id that it predicts, and the exampl
 
 IGNORED = -100
 MAX_GROUPS_PER_ROW = 8
+LONG_ROW = 1_024  # Beyond this, attention within a group costs more than sharing its beginning saves.
 # A CPU wants each piece of the logits to stay in its cache; an accelerator wants few launches.
 CPU_CHUNK_ENTRIES = 2**17
 ACCELERATOR_CHUNK_ENTRIES = 2**26
@@ -140,13 +141,15 @@ class Row:
 
 def pack(groups: Groups, width: int, max_length: float, free_padding: bool = False) -> list[Row] | None:
     """Deal the groups into the cheapest set of rows, or return None if none is short enough."""
-    starts = pairwise([0, *accumulate(map(len, groups))])
-    numbered = [
-        dict(zip(range(*span), group, strict=True)) for span, group in zip(starts, groups, strict=True)
+    spans = pairwise([0, *accumulate(map(len, groups))])
+    parts = [
+        part
+        for span, group in zip(spans, groups, strict=True)
+        for part in _split(dict(zip(range(*span), group, strict=True)), min(LONG_ROW, max_length))
     ]
     columns = zip(*(example.ids[:-1] for group in groups for example in group), strict=False)
     shared = len(list(takewhile(lambda ids: len(set(ids)) == 1, columns)))  # Such as a system prompt.
-    sizes = [len(Row(group).ids) - shared for group in numbered]
+    sizes = [size - shared for _, size in parts]
 
     def cost(deal: tuple[int, list[list[int]]]) -> int:
         # Longer rows even out better, but attention is quadratic: measured on a CPU, it costs as much
@@ -160,9 +163,18 @@ def pack(groups: Groups, width: int, max_length: float, free_padding: bool = Fal
     if not deals:
         return None
     return [
-        Row({index: example for member in members for index, example in numbered[member].items()})
+        Row({index: example for member in members for index, example in parts[member][0].items()})
         for members in min(deals, key=cost)[1]
     ]
+
+
+def _split(group: dict[int, Example], limit: float) -> list[tuple[dict[int, Example], int]]:
+    """A group and its row's size, or its parts if it is over the limit and far longer than an example."""
+    size = len(Row(group).ids)
+    if size <= max(limit, 1.5 * max(len(example.ids) for example in group.values())):
+        return [(group, size)]
+    members, half = list(group.items()), len(group) // 2
+    return _split(dict(members[:half]), limit) + _split(dict(members[half:]), limit)
 
 
 def _deal(sizes: Sequence[int], row_count: int) -> tuple[int, list[list[int]]]:

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from modalign.encoders.hub import first_line
 from modalign.encoders.tokens import Tokens
 from modalign.errors import ModalignError, is_out_of_memory
 from modalign.language.generation import Decoder, beam_search
@@ -25,6 +26,7 @@ PREFIX_TOKENS = 2
 # Relative errors allowed in a value and in its gradient.
 FLOAT32_TOLERANCES = (1e-4, 1e-2)
 HALF_TOLERANCES = (2e-2, 0.3)
+HALF_SEARCH_TOLERANCE = 6e-2  # Likely tokens have small losses, of which rounding is a larger part.
 # Each architecture rejects inputs that it cannot take in its own way.
 REJECTIONS = (RuntimeError, ValueError, TypeError, LookupError, AttributeError, AssertionError)
 
@@ -75,9 +77,9 @@ def _refusing(model: Any, name: str) -> Iterator[None]:
     except Exception as error:  # Each architecture fails in its own way.
         if is_out_of_memory(error):
             raise
-        cause = str(error).strip().partition("\n")[0] or type(error).__name__
         raise ModalignError(
-            f"{name} ({model.config.model_type}) cannot write behind a prefix of embeddings: {cause}"
+            f"{name} ({model.config.model_type}) cannot write behind a prefix of embeddings. "
+            f"{first_line(error)}"
         ) from error
 
 
@@ -156,11 +158,10 @@ def decoder_is_exact(
         ]
         plain = plain_loss(model, embed, groups)
     fast = -plain.new_tensor([beam.log_probability for row in found for beam in row])
-    # In half precision only the second search can tell a small leak through the mask from rounding.
-    leaks = model.dtype != torch.float32 and found != found_again
-    return not leaks and _error(fast, plain) <= _tolerances(model)[0] * (
-        1 if model.dtype == torch.float32 else 3
-    )
+    if model.dtype == torch.float32:
+        return _error(fast, plain) <= FLOAT32_TOLERANCES[0]
+    # Rounding could hide a small leak from the padding, but not from a search with other padding.
+    return found == found_again and _error(fast, plain) <= HALF_SEARCH_TOLERANCE
 
 
 def _tiny_batch(

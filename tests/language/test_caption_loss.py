@@ -84,6 +84,13 @@ def test_packing_shares_prefixes_and_leading_words():
     assert pack(examples, width=576, max_length=5) is None
 
 
+def test_a_group_too_long_for_a_row_is_split():
+    group = [Example.of([1, -1], [id_, 3, 4, 2]) for id_ in range(10, 30)]
+    rows = pack([group], width=576, max_length=20)
+    assert max(len(row.ids) for row in rows) <= 20
+    assert sorted(index for row in rows for _, _, index in row.targets) == sorted([*range(20)] * 4)
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_chunked_cross_entropy_equals_torch(dtype):
     logits = (5 * torch.randn(7, 100_000)).to(dtype).requires_grad_()
