@@ -132,7 +132,7 @@ class Adapters:
         }
 
 
-def _target_layers(model: Any, targets: str, kinds: tuple[type, ...]) -> dict[str, nn.Module]:
+def _target_layers(model: Any, targets: str, kinds: tuple[type, ...]) -> dict[str, Any]:
     """The linear layers to adapt, by path. The output layer is never one of them."""
     blocks = [
         block

@@ -11,6 +11,7 @@ it sees just what it would in a row of its own, and each shared token is compute
 import heapq
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import accumulate, chain, pairwise, takewhile
 from typing import Any
 
@@ -215,11 +216,9 @@ def _loss_at(targets: list[Target], logits_at: Callable[[Tensor], Tensor], devic
     slots, ids, examples = np.array(targets).T
     wanted, logit_rows = np.unique(slots, return_inverse=True)
     pairs, pair_of_target = np.unique(np.stack([logit_rows, ids]), axis=1, return_inverse=True)
-    wanted, pairs, pair_of_target, owners = (
-        torch.as_tensor(array, device=device) for array in (wanted, pairs, pair_of_target.ravel(), examples)
-    )
-    losses = cross_entropy(logits_at(wanted), *pairs)[pair_of_target]
-    return losses.new_zeros(examples.max() + 1).index_add(0, owners, losses)
+    on_device = partial(torch.as_tensor, device=device)
+    losses = cross_entropy(logits_at(on_device(wanted)), *on_device(pairs))[on_device(pair_of_target.ravel())]
+    return losses.new_zeros(examples.max() + 1).index_add(0, on_device(examples), losses)
 
 
 def _logits_at(model: Any, slots: Tensor, inputs: dict[str, Any]) -> Tensor:

@@ -91,6 +91,10 @@ class LanguageModel(nn.Module):
         """What `load_language_model(..., settings=...)` needs to build this model again, as JSON."""
         return dict(self._settings)
 
+    def __getstate__(self) -> dict[str, Any]:
+        # oneDNN's weights cannot be copied or pickled, and are built again when they are needed.
+        return {**super().__getstate__(), "_llama": None}
+
     def train(self, mode: bool = True) -> Self:
         super().train(mode and self.trainable)
         if self.adapters:

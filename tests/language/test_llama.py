@@ -1,3 +1,5 @@
+import copy
+
 import pytest
 import torch
 from torch.testing import assert_close
@@ -52,6 +54,13 @@ def test_a_model_first_used_for_inference_can_train(adapted_model, ragged_prefix
     with torch.inference_mode():
         model.generate(prefix, IMAGE, max_new_tokens=2)
     assert_equals_plain(model, prefix, captions)
+
+
+def test_a_used_model_can_be_copied(adapted_model, ragged_prefix, captions):
+    model = adapted_model("llama")
+    prefix = ragged_prefix(model)
+    model.caption_loss(prefix, IMAGE, captions)
+    assert_equals_plain(copy.deepcopy(model), prefix, captions)
 
 
 def test_the_copied_weights_follow_the_model(adapted_model, ragged_prefix, captions):
