@@ -1,4 +1,4 @@
-"""Caption files, picture and sound decoding, and generated scenes. Importing this does not import torch."""
+"""Captions, conversations, picture and sound decoding, and generated scenes. None of it imports torch."""
 
 from modalign.datasets.audio import load_audio
 from modalign.datasets.images import load_image

@@ -35,14 +35,14 @@ class Problem(NamedTuple):
 
 def check_rows(rows: list[Row], sign: bool) -> tuple[list[Row], list[Problem], dict[str, bytes]]:
     """The good rows, the problems with the others, and if `sign`, the training media's signatures."""
-    entries = list(dict.fromkeys(entry for row in rows for entry in row.media.items()))
-    to_sign = {media for row in rows if sign and row.split in (None, "train") for media in row.media.values()}
+    entries = list(dict.fromkeys(entry for row in rows for entry in row.attachments))
+    to_sign = {media for row in rows if sign and row.split in (None, "train") for _, media in row.attachments}
     faults, signatures = _decode_all(entries, to_sign)
     good = []
     bad: dict[tuple[str, str], list[Row]] = {}
     for row in rows:
         # A broken file is one problem, however many rows name it; a row's own problems stay apart.
-        found = [(faults[entry], "") for entry in row.media.items() if entry in faults]
+        found = [(faults[entry], "") for entry in dict.fromkeys(row.attachments) if entry in faults]
         if own := row.problem or _row_fault(row):
             found.append((own, row.place))
         for problem in found:
@@ -54,7 +54,7 @@ def check_rows(rows: list[Row], sign: bool) -> tuple[list[Row], list[Problem], d
 
 def _problem(fault: str, rows: list[Row]) -> Problem:
     cause = fault
-    for media in rows[0].media.values():
+    for _, media in rows[0].attachments:
         cause = cause.replace(media.name, "the file")
     cause = re.sub(r"^\.\.\.", "the file", _PARTICULARS.sub("...", cause))
     places = examples(list(dict.fromkeys(row.place for row in rows)), 5)
@@ -62,17 +62,21 @@ def _problem(fault: str, rows: list[Row]) -> Problem:
 
 
 def _row_fault(row: Row) -> str | None:
+    if row.conversation:
+        return next(filter(None, (_text_fault("a turn", turn.text) for turn in row.conversation.turns)), None)
     if not row.media:
         return "it names no picture or sound."
-    name = next(iter(row.media.values())).name
-    if not row.caption:
-        return f"the caption of {name} is empty."
-    if len(row.caption) > MAX_CAPTION_CHARACTERS:
-        return f"the caption of {name} is longer than the limit of {MAX_CAPTION_CHARACTERS:,} characters."
+    what = f"the caption of {next(iter(row.media.values())).name}"
+    return _text_fault(what, row.caption) if row.caption else f"{what} is empty."
+
+
+def _text_fault(what: str, text: str) -> str | None:
+    if len(text) > MAX_CAPTION_CHARACTERS:
+        return f"{what} is longer than the limit of {MAX_CAPTION_CHARACTERS:,} characters."
     try:
-        row.caption.encode()
+        text.encode()
     except UnicodeEncodeError:  # Half of an emoji's JSON escape, which tokenizers refuse.
-        return f"the caption of {name} holds half of a Unicode surrogate pair."
+        return f"{what} holds half of a Unicode surrogate pair."
     return None
 
 

@@ -2,18 +2,19 @@
 
 import hashlib
 import json
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from modalign.datasets.conversations import Conversation
+from modalign.datasets.conversations import Attachment, Conversation
 from modalign.datasets.media import Media
 from modalign.datasets.split_names import SPLITS, canonical_split
 
 ContentKey = tuple[tuple[str, str], ...]
 
 
-def content_key(media: dict[str, Media]) -> ContentKey:
-    return tuple(sorted((modality, one.digest) for modality, one in media.items()))
+def content_key(attachments: Iterable[tuple[str, Media]]) -> ContentKey:
+    return tuple(sorted({(modality, media.digest) for modality, media in attachments}))
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,8 @@ class Item:
     """A picture, a sound or both, by modality, with all of its captions.
 
     Items that share one of their `groups`, such as a speaker or a set of near-copies, are carved together.
+    With `conversations`, all of which are about one set of media, `media` has the first of each modality,
+    and `captions` the assistant's turns. A conversation with text alone is an item of its own, with no media.
     """
 
     media: dict[str, Media]
@@ -30,14 +33,45 @@ class Item:
     conversations: tuple[Conversation, ...] = ()
 
     @property
+    def attachments(self) -> list[Attachment]:
+        """All of its media, distinct by content, in order of first appearance."""
+        if not self.conversations:
+            return [Attachment(*entry) for entry in self.media.items()]
+        distinct: dict[tuple[str, str], Attachment] = {}
+        for conversation in self.conversations:
+            for one in conversation.attachments:
+                distinct.setdefault((one.modality, one.media.digest), one)
+        return list(distinct.values())
+
+    @property
     def content_key(self) -> ContentKey:
         """Equal for items whose media have the same content."""
-        return content_key(self.media)
+        return content_key(self.attachments)
+
+    @property
+    def name(self) -> str:
+        """For messages."""
+        return next(iter(self.media.values())).name if self.media else "text alone"
+
+    @property
+    def digests(self) -> list[str]:
+        """Of its media. With text alone, of that text, so that repeats are carved together."""
+        return [media.digest for _, media in self.attachments] or [
+            hashlib.sha256(json.dumps(list(map(_content_of, self.conversations))).encode()).hexdigest()
+        ]
+
+
+def _content_of(conversation: Conversation) -> list[object]:
+    turns = [
+        [role, *(part if isinstance(part, str) else [part.modality, part.media.digest] for part in parts)]
+        for role, parts in conversation.turns
+    ]
+    return [turns, conversation.answers]
 
 
 @dataclass(frozen=True, repr=False)
 class Pairs:
-    """Items in order of first appearance. No content is in two splits.
+    """Items in order of first appearance. No content is in two splits, unless `split_by_question`.
 
     Attributes:
         notes: What the user should know about how the data was read.
@@ -46,6 +80,7 @@ class Pairs:
         split_source: Where the source names its splits, such as "the column 'subset'". None if nowhere.
         columns: The column that was read for each role: "caption", "image", "start" and so on.
         version_1_splits: What format version 1 took the source to say about each item's split.
+        split_by_question: Whether the source's own splits of conversations share pictures or sounds.
     """
 
     items: list[Item]
@@ -58,6 +93,7 @@ class Pairs:
     split_source: str | None = "the items"
     columns: dict[str, str] = field(default_factory=dict)
     version_1_splits: dict[ContentKey, str] = field(default_factory=dict)
+    split_by_question: bool = False
 
     @property
     def names_splits(self) -> bool:
@@ -78,7 +114,7 @@ class Pairs:
 
     @cached_property
     def modalities(self) -> tuple[str, ...]:
-        present = {modality for item in self.items for modality in item.media}
+        present = {modality for item in self.items for modality, _ in item.attachments}
         return tuple(sorted(present, key=lambda modality: (modality != "image", modality)))
 
     @cached_property
@@ -86,7 +122,8 @@ class Pairs:
         """Changes with any content, caption, split or the order, but not with names or places."""
         digest = hashlib.sha256()
         for item in self.items:
-            digest.update(json.dumps([item.content_key, item.captions, item.split]).encode())
+            content = [item.content_key, item.captions, item.split, *map(_content_of, item.conversations)]
+            digest.update(json.dumps(content).encode())
         return digest.hexdigest()
 
     def __len__(self) -> int:

@@ -10,32 +10,34 @@ from modalign.datasets.checking import Problem, check_rows
 from modalign.datasets.items import ContentKey, Item, Pairs, content_key
 from modalign.datasets.messages import counted, examples, printable
 from modalign.datasets.near_copies import group_near_copies
-from modalign.datasets.options import ReadOptions
+from modalign.datasets.options import ConversationOptions, ReadOptions
 from modalign.datasets.readers import read_path
 from modalign.datasets.readers.memory import read_objects
 from modalign.datasets.readers.named_splits import assign_splits
 from modalign.datasets.readers.rows import Row
 from modalign.datasets.scenes import cached_scenes, is_generated, names_task
 from modalign.datasets.split_names import SPLITS
-from modalign.datasets.splits import complete_splits, remove_leaks
+from modalign.datasets.splits import complete_splits, is_split_by_question, remove_leaks
 from modalign.errors import ModalignError
 from modalign.progress import note
 
 MAX_PROBLEMS_IN_ERROR = 200
 EXAMPLE_ITEMS = 3
+EXAMPLE_TURNS = 4
 EXAMPLE_PROBLEMS = 3
 EXAMPLE_CHARACTERS = 100
 
 
-def load_pairs(source: Any, **options: Any) -> Pairs:
+def load_pairs(source: Any, *, prefer_conversations: bool = False, **options: Any) -> Pairs:
     """Read and check a data set.
 
     Args:
         source: A caption file, a folder or a pattern of shards; a list of `(media, captions)` tuples or
-            of dicts; a Hugging Face data set; `Pairs`; or "scenes" or "scenes-joint" for generated ones.
+            of dicts; a Hugging Face data set; `Pairs`; or the name of generated scenes, such as "scenes".
+        prefer_conversations: If the data has both captions and conversations, read the conversations.
         **options: The fields of `ReadOptions`.
     """
-    pairs, problems = read_and_check(source, **options)
+    pairs, problems = read_and_check(source, prefer_conversations, **options)
     if problems and not (options.get("skip_bad") and pairs.items):
         raise ModalignError(_refusal(pairs, problems))
     if not pairs.items:
@@ -45,15 +47,17 @@ def load_pairs(source: Any, **options: Any) -> Pairs:
     return pairs
 
 
-def read_pairs(data: Any, options: dict[str, Any]) -> Pairs:
+def read_pairs(data: Any, options: dict[str, Any], prefer_conversations: bool = False) -> Pairs:
     """`load_pairs`, with its notes printed."""
-    pairs = load_pairs(data, **options)
+    pairs = load_pairs(data, prefer_conversations=prefer_conversations, **options)
     for remark in pairs.notes:
         note(remark)
     return pairs
 
 
-def read_and_check(source: Any, **options: Any) -> tuple[Pairs, list[Problem]]:
+def read_and_check(
+    source: Any, prefer_conversations: bool = False, **options: Any
+) -> tuple[Pairs, list[Problem]]:
     """The pairs that the good rows make, and what is wrong with the other rows."""
     known = [option.name for option in fields(ReadOptions)]
     if unknown := sorted(set(options) - set(known)):
@@ -61,7 +65,7 @@ def read_and_check(source: Any, **options: Any) -> tuple[Pairs, list[Problem]]:
     if isinstance(source, Pairs):
         return source, []
 
-    settings = ReadOptions(**options)
+    settings = (ConversationOptions if prefer_conversations else ReadOptions)(**options)
     name, synthetic = "pairs", False
     if isinstance(source, str | os.PathLike):
         path = Path(os.path.expanduser(source))  # noqa: PTH111 (Path's raises on "~draft.csv")
@@ -80,7 +84,9 @@ def read_and_check(source: Any, **options: Any) -> tuple[Pairs, list[Problem]]:
 
     notes = list(dict.fromkeys(map(printable, reading.notes)))
     items, version_1_splits = _merge(rows, notes)
-    items = group_near_copies(remove_leaks(items, notes), signatures, notes)
+    has_conversations = any(item.conversations for item in items)
+    split_by_question = has_conversations and is_split_by_question(items, notes)
+    items = group_near_copies(items if has_conversations else remove_leaks(items, notes), signatures, notes)
     items, carved = complete_splits(items, notes)
     pairs = Pairs(
         items,
@@ -93,6 +99,7 @@ def read_and_check(source: Any, **options: Any) -> tuple[Pairs, list[Problem]]:
         split_source=split_source,
         columns=reading.columns,
         version_1_splits=version_1_splits,
+        split_by_question=split_by_question,
     )
     return pairs, problems
 
@@ -103,18 +110,18 @@ def _name_of(path: Path) -> str:
 
 
 def _merge(rows: list[Row], notes: list[str]) -> tuple[list[Item], dict[ContentKey, str]]:
-    """One item for each content and split, with the captions of all its rows; and its version 1 split."""
-    merged: dict[tuple[str, ContentKey], list[Row]] = {}
-    for row in rows:
-        merged.setdefault((row.split or "train", content_key(row.media)), []).append(row)
+    """One item for each content and split, with the texts of all its rows; and its version 1 split."""
+    merged: dict[tuple[str, ContentKey, int], list[Row]] = {}
+    for number, row in enumerate(rows):
+        alone = 0 if row.media else number  # Conversations with text alone have no prefix to share.
+        merged.setdefault((row.split or "train", content_key(row.attachments), alone), []).append(row)
 
-    copies = {
-        media.name: None
-        for first, *others in merged.values()
-        for row in others
-        for modality, media in row.media.items()
-        if media.name != first.media[modality].name
-    }
+    copies: dict[str, None] = {}
+    for first, *others in merged.values():
+        names = {media.name for _, media in first.attachments} if others else ()
+        copies |= {
+            media.name: None for row in others for _, media in row.attachments if media.name not in names
+        }
     if copies:
         notes.append(
             f"Merged with an earlier item of the same content: {counted(len(copies), 'file')} "
@@ -122,16 +129,21 @@ def _merge(rows: list[Row], notes: list[str]) -> tuple[list[Item], dict[ContentK
         )
 
     recordings = {
-        media.recording.digest for row in rows for media in row.media.values() if isinstance(media, Segment)
+        media.recording.digest for row in rows for _, media in row.attachments if isinstance(media, Segment)
     }
     items, version_1_splits = [], {}
-    for split, content in sorted(merged, key=lambda key: SPLITS.index(key[0])):  # The last split keeps it.
-        version_1_splits[content] = merged[split, content][0].version_1_split or "train"
-    for (split, _), same in merged.items():
-        media = same[0].media
-        wholes = {(one.recording if isinstance(one, Segment) else one).digest for one in media.values()}
+    for key in sorted(merged, key=lambda key: SPLITS.index(key[0])):  # The last split keeps it.
+        if not merged[key][0].conversation:
+            version_1_splits[key[1]] = merged[key][0].version_1_split or "train"
+    for (split, *_), same in merged.items():
+        wholes = {
+            (one.recording if isinstance(one, Segment) else one).digest for _, one in same[0].attachments
+        }
         groups = {group for row in same for group in row.groups} | (wholes & recordings)
-        items.append(Item(media, tuple(row.caption for row in same), split, tuple(sorted(groups))))
+        conversations = tuple(row.conversation for row in same if row.conversation)
+        answers = [turn.text for one in conversations for turn in one.turns if turn.role == "assistant"]
+        captions = tuple(answers or (row.caption for row in same))
+        items.append(Item(same[0].media, captions, split, tuple(sorted(groups)), conversations))
     return items, version_1_splits
 
 
@@ -158,20 +170,33 @@ def inspect_data(source: Any, **options: Any) -> dict[str, Any]:
         "modalities": list(pairs.modalities),
         "items": len(pairs.items),
         "captions": sum(len(item.captions) for item in pairs.items),
+        "conversations": sum(len(item.conversations) for item in pairs.items),
+        "split_by_question": pairs.split_by_question,
         "splits": {split: len(pairs.split(split)) for split in SPLITS},
         "carved": list(pairs.carved),
         "split_source": pairs.split_source,
         "columns": pairs.columns,
-        "examples": [
-            {"media": {key: media.name for key, media in item.media.items()}, "captions": list(item.captions)}
-            for item in pairs.items[:EXAMPLE_ITEMS]
-        ],
+        "examples": list(map(_example, pairs.items[:EXAMPLE_ITEMS])),
         "notes": list(pairs.notes),
         "bad_rows": pairs.skipped,
         "problems": [problem.text for problem in problems],
         "causes": _by_cause(problems),
         "fingerprint": pairs.fingerprint,
     }
+
+
+def _example(item: Item) -> dict[str, Any]:
+    example = {
+        "media": {key: media.name for key, media in item.media.items()},
+        "captions": list(item.captions),
+    }
+    if not item.conversations:
+        return example
+    turns = [
+        {"role": role, "content": " ".join(p if isinstance(p, str) else f"[{p.media.name}]" for p in parts)}
+        for role, parts in item.conversations[0].turns
+    ]
+    return {**example, "conversation": turns}
 
 
 def _by_cause(problems: list[Problem]) -> list[dict[str, Any]]:
@@ -191,9 +216,12 @@ def describe(report: dict[str, Any]) -> str:
         f"{split} {count:,}{' (carved)' if split in report['carved'] else ''}"
         for split, count in report["splits"].items()
     ]
+    texts = counted(report["captions"], "caption")
+    if report["conversations"]:
+        texts = f"{counted(report['conversations'], 'conversation')}, {counted(report['captions'], 'answer')}"
     lines = [
         f"{report['name']}: {report['layout']}{', synthetic' if report['synthetic'] else ''}",
-        f"{counted(report['items'], 'item')}, {counted(report['captions'], 'caption')}",
+        f"{counted(report['items'], 'item')}, {texts}",
         f"Modalities: {', '.join(report['modalities']) or 'none'}",
         f"Splits: {', '.join(splits)}",
         f"Splits named by: {report['split_source'] or 'nothing'}",
@@ -205,7 +233,7 @@ def describe(report: dict[str, Any]) -> str:
         problems.append(f"{counted(entry['rows'], 'row')}: {entry['cause']}")
         problems += [f"  {example}" for example in entry["examples"]]
     sections = {
-        "Examples": [_example_line(example) for example in report["examples"]],
+        "Examples": [line for example in report["examples"] for line in _example_lines(example)],
         "Notes": report["notes"],
         f"Problems, in {counted(report['bad_rows'], 'row')}": problems,
     }
@@ -217,8 +245,12 @@ def describe(report: dict[str, Any]) -> str:
     return "\n".join(map(printable, lines))
 
 
-def _example_line(example: dict[str, Any]) -> str:
-    caption = example["captions"][0]
-    if len(caption) > EXAMPLE_CHARACTERS:
-        caption = caption[:EXAMPLE_CHARACTERS] + "..."
-    return f"{' + '.join(example['media'].values())}: {caption}"
+def _example_lines(example: dict[str, Any]) -> list[str]:
+    if turns := example.get("conversation"):
+        return [f"{turn['role']}: {_shortened(turn['content'], 3)}" for turn in turns[:EXAMPLE_TURNS]]
+    return [f"{' + '.join(example['media'].values())}: {_shortened(example['captions'][0])}"]
+
+
+def _shortened(text: str, lines: int = 1) -> str:
+    limit = lines * EXAMPLE_CHARACTERS
+    return text if len(text) <= limit else text[:limit] + "..."

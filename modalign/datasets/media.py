@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     import numpy as np
 
 COARSEST_FILE_CLOCK_SECONDS = 2  # FAT's.
+_URL_STARTS = ("http://", "https://", "s3://", "gs://")
 
 
 class FileStatus(NamedTuple):
@@ -128,6 +129,15 @@ class MemoryMedia(Media):
 def is_stored_file(raw: Any) -> bool:
     """Whether this is Hugging Face's undecoded form of a file: `{"bytes": ..., "path": ...}`."""
     return isinstance(raw, Mapping) and bool(raw) and set(raw) <= {"bytes", "path"}
+
+
+def is_url(name: str) -> bool:
+    return name.lstrip().lower().startswith(_URL_STARTS)
+
+
+def refuse_url(name: str) -> None:
+    if is_url(name):
+        raise ModalignError(f"{name} is a URL. Download the media first, and give their paths.")
 
 
 def as_media(raw: Any) -> Media:

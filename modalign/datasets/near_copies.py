@@ -102,7 +102,7 @@ def group_near_copies(items: list[Item], signatures: Mapping[str, bytes], notes:
         (modality, media.digest): str(number)
         for number, group in enumerate(groups)
         for index in group.indices
-        for modality, media in items[index].media.items()
+        for modality, media in items[index].attachments
         if media.digest in signatures
     }
     links = []
@@ -133,7 +133,7 @@ def group_near_copies(items: list[Item], signatures: Mapping[str, bytes], notes:
         if sizes[root := sets.find(str(number))] > 1:
             for index in group.indices:
                 items[index] = replace(items[index], groups=(*items[index].groups, f"near-copies {root}"))
-                names.append(next(iter(items[index].media.values())).name)
+                names.append(items[index].name)
     if names:
         notes.append(
             f"Near-copies are kept in one split: {counted(len(names), 'item')} ({examples(sorted(names))})."

@@ -1,6 +1,7 @@
 """How to read a data set. The command line makes its flags from this."""
 
 from dataclasses import dataclass, field
+from typing import ClassVar
 
 
 @dataclass(frozen=True)
@@ -17,6 +18,8 @@ class ReadOptions:
         split_column: The column that says train, val or test. "none" carves new splits, whatever is named.
         media_columns: The column for each modality of your own, such as {"sensor": "recording"}.
         group_column: A column such as speaker or patient. Rows with one value stay in one carved split.
+        question_column: The column that holds the questions.
+        answer_column: The column that holds the answer, or a list of right answers.
     """
 
     media_root: str | None = None
@@ -28,7 +31,17 @@ class ReadOptions:
     split_column: str | None = None
     media_columns: dict[str, str] = field(default_factory=dict)
     group_column: str | None = field(default=None, kw_only=True)
+    question_column: str | None = field(default=None, kw_only=True)
+    answer_column: str | None = field(default=None, kw_only=True)
+
+    prefers_conversations: ClassVar[bool] = False
 
     @property
     def ignores_splits(self) -> bool:
         return self.split_column == "none"
+
+
+class ConversationOptions(ReadOptions):
+    """For data with both captions and conversations, read the second. The objective decides, not a flag."""
+
+    prefers_conversations = True

@@ -65,6 +65,23 @@ def remove_leaks(items: list[Item], notes: list[str]) -> list[Item]:
     return kept
 
 
+def is_split_by_question(items: list[Item], notes: list[str]) -> bool:
+    """Whether media recur across the splits of conversations. That is the user's choice, so it is kept."""
+    split_of: dict[str, str] = {}
+    recurring = {
+        media.digest: media.name
+        for item in items
+        for _, media in item.attachments
+        if split_of.setdefault(media.digest, item.split) != item.split
+    }
+    if recurring:
+        notes.append(
+            f"The data is split by question, and that is kept: {counted(len(recurring), 'file')} in more "
+            f"than one split ({examples(list(recurring.values()))}). New media may score lower."
+        )
+    return bool(recurring)
+
+
 def complete_splits(items: list[Item], notes: list[str]) -> tuple[list[Item], tuple[str, ...]]:
     """Give the items all three splits, and say which of them were carved."""
     trained = {group for item in items if item.split == "train" for group in item.groups}
@@ -113,9 +130,8 @@ def training_groups(items: list[Item]) -> list[Group]:
     """The training items that share a picture, a sound or a group, in an order seeded by their content."""
     training = {index: item for index, item in enumerate(items) if item.split == "train"}
     sets = DisjointSets()
-    for item in training.values():
-        sets.join(digests_of(item))
-    units = {index: sets.find(digests_of(item)[0]) for index, item in training.items()}
+    firsts = {index: sets.join(item.digests) for index, item in training.items()}
+    units = {index: sets.find(digest) for index, digest in firsts.items()}
     first_member: dict[str, str] = {}
     for index, item in training.items():
         for name in item.groups:
@@ -126,10 +142,6 @@ def training_groups(items: list[Item]) -> list[Group]:
         members.setdefault(sets.find(unit), []).append(index)
     order = sorted(members, key=lambda digest: hashlib.sha256(CARVING_SEED + digest.encode()).digest())
     return [Group(members[root], len({units[index] for index in members[root]})) for root in order]
-
-
-def digests_of(item: Item) -> list[str]:
-    return [media.digest for media in item.media.values()]
 
 
 def _carve(items: list[Item], notes: list[str]) -> tuple[list[Item], tuple[str, ...]]:

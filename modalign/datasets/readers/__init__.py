@@ -104,16 +104,15 @@ def _join(readings: dict[Path, Reading]) -> Reading:
 def _read_folder(folder: Path, options: ReadOptions) -> Reading:
     contents = _list_contents(folder, options)
     search = _Search(folder, options)
-    found = search.likeliest([path for path in contents.candidates if _kind(path) != "text"])
+    tables = [path for path in contents.candidates if _kind(path) != "text"]
+    found = search.likeliest(tables)
     captioned = sum(bool(sample.text) for sample in contents.samples)
+    is_asked = options.prefers_conversations or options.question_column or options.answer_column
+    if is_asked or not (captioned or _are_plain(found)):
+        found = search.likeliest(tables, conversations=True) or found
     if not found and not captioned:
-        found = search.likeliest(
-            [
-                path
-                for path in contents.candidates
-                if _kind(path) == "text" and contents.may_hold_captions(path)
-            ]
-        )
+        texts = [path for path in contents.candidates if _kind(path) == "text"]
+        found = search.likeliest(list(filter(contents.may_hold_captions, texts)))
 
     if found and (_are_plain(found) or len(_media_names(found.values())) > captioned):
         found = _one_for_each_split(folder, found)
@@ -245,11 +244,15 @@ class _Search:
         self.readings: dict[Path, Reading] = {}
         self.refusals: dict[Path, str] = {}
 
-    def likeliest(self, paths: list[Path]) -> dict[Path, Reading]:
+    def likeliest(self, paths: list[Path], conversations: bool = False) -> dict[Path, Reading]:
         """The first set that reads. One with inferred columns yields to a plain one of as many media."""
         inferred: dict[Path, Reading] = {}
         for files, by_split in _candidate_sets(paths):
-            found = {path: self.readings[path] for path in files if self._reads(path)}
+            found = {
+                path: self.readings[path]
+                for path in files
+                if self._reads(path) and self.readings[path].has_conversations == conversations
+            }
             lacks_a_part = _kind(files[0]) in PARTS and len(found) < len(files)
             if lacks_a_part or (by_split and not _make_splits(labels_of_files(found).values())):
                 continue

@@ -14,6 +14,12 @@ CAPTION_NAMES = (
     *("caption", "captions", "text", "txt", "sentence", "sentences", "description"),
     *("transcription", "transcript", "comment", "title"),
 )
+CONVERSATION_NAMES = ("conversations", "messages", "conversation", "dialog", "dialogue", "chat", "turns")
+QUESTION_NAMES = ("question", "question_text", "questions", "query", "prompt", "instruction", "problem", "q")
+ANSWER_NAMES = (
+    *("answers", "answer", "answer_text", "multiple_choice_answer", "direct_answers"),
+    *("response", "completion", "output", "solution", "a"),
+)
 FILE_NAMES = ("filepath", "file_path", "file_name", "filename", "path", "file")
 MEDIA_NAMES = {
     modality: (*words, *(f"{word}_{ending}" for word in words[:2] for ending in (*FILE_NAMES, "name")))
@@ -36,6 +42,11 @@ TIME_NAMES = {
 MEDIA_FLAGS = "--image-column or --audio-column"
 PLAIN_TYPES = re.compile(r"(large_)?string|u?int|bool|dictionary")  # As Arrow names them.
 _NUMBERED_CAPTION = re.compile(r"caption_?\d+")
+# "images", "audio_paths", "image_2": only a conversation can hold more than one.
+_SEVERAL_MEDIA = {
+    modality: re.compile(rf"(?:{'|'.join(names)})(?:s|_?(\d+)(?:_path|_file)?)")
+    for modality, names in MEDIA_NAMES.items()
+}
 MAX_COLUMNS_SHOWN = 30
 
 
@@ -49,6 +60,8 @@ class Columns:
 
     Attributes:
         media: By modality. Under None is a column with files of either kind.
+        more_media: The modality of each further column of a conversation's media.
+        dialogue: By role: "conversation", or "question" and "answer". Empty if captions are read.
         others: By role: "split", "group", and the "start", "end" and "duration" of a segment.
         may_infer_media: Whether the media's column may be told by its values.
     """
@@ -57,13 +70,26 @@ class Columns:
     written: dict[str, str]
     captions: list[str] = field(default_factory=list)
     media: dict[str | None, str] = field(default_factory=dict)
+    more_media: dict[str, str] = field(default_factory=dict)
+    dialogue: dict[str, str] = field(default_factory=dict)
     others: dict[str, str] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
     may_infer_media: bool = True
 
     @property
     def names(self) -> list[str]:
-        return [*self.captions, *self.media.values(), *self.others.values()]
+        return [*self.captions, *self.dialogue.values(), *self.media_names, *self.others.values()]
+
+    @property
+    def media_names(self) -> dict[str, str | None]:
+        """Every column of media, with its modality."""
+        return {name: modality for modality, name in self.media.items()} | self.more_media
+
+    @property
+    def lists(self) -> list[str]:
+        """The columns in which a cell may hold a list."""
+        texts = [name for role, name in self.dialogue.items() if role != "question"]
+        return [*texts, *self.media_names] if texts else self.captions
 
     @property
     def unused(self) -> list[str]:
@@ -104,7 +130,7 @@ def chosen_media_columns(options: ReadOptions) -> dict[str, str]:
 
 
 def find_columns(header: Iterable[object], source: str, options: ReadOptions) -> Columns:
-    """A table needs a caption column. One with media may still be found by its values."""
+    """A table needs captions or conversations. A column with media may still be found by its values."""
     columns = Columns(source, {normalise(name): str(name).strip() for name in header})
     for modality, name in chosen_media_columns(options).items():
         flag = f"--{modality}-column" if modality in MEDIA_NAMES else "--media-columns"
@@ -117,22 +143,20 @@ def find_columns(header: Iterable[object], source: str, options: ReadOptions) ->
     elif "split" in columns.unused:
         columns.others["split"] = "split"
 
-    if not columns.captions:
-        if numbered := list(filter(_NUMBERED_CAPTION.fullmatch, columns.unused)):
-            columns.captions = ["caption", *numbered] if "caption" in columns.unused else numbered
-        elif caption := columns.usual(CAPTION_NAMES, "--caption-column"):
-            columns.captions = [caption]
     for modality, names in MEDIA_NAMES.items():
         if modality not in columns.media and (usual := columns.usual(names, f"--{modality}-column")):
             columns.media[modality] = usual
     if file := columns.usual(FILE_NAMES, MEDIA_FLAGS):
         columns.media[None] = file
-    if not columns.captions and not columns.media:
+    _find_texts(columns, options)
+    if columns.dialogue:
+        _find_more_media(columns, options)
+    elif not columns.captions and not columns.media:
         raise columns.refusal(
             "caption column and no picture or sound column", f"--caption-column, and one with {MEDIA_FLAGS}"
         )
-    if not columns.captions:
-        raise columns.refusal("caption column", "--caption-column")
+    elif not columns.captions:
+        raise columns.refusal("caption column", "--caption-column, or --question-column and --answer-column")
 
     for role, pattern in TIME_NAMES.items():
         # An offset is a start, unless there is an onset.
@@ -142,3 +166,50 @@ def find_columns(header: Iterable[object], source: str, options: ReadOptions) ->
     if options.group_column:
         columns.others["group"] = columns.chosen(options.group_column, "--group-column")
     return columns
+
+
+def _find_texts(columns: Columns, options: ReadOptions) -> None:
+    """A table that names both its media and its captions holds captions, unless the caller asks otherwise."""
+    unused = set(columns.unused)
+    numbered = list(filter(_NUMBERED_CAPTION.fullmatch, columns.unused))
+    is_chosen = bool(options.question_column or options.answer_column)
+    is_asked = is_chosen or options.prefers_conversations
+    has_captions = columns.captions or (columns.media and (numbered or unused & {*CAPTION_NAMES}))
+    has_questions = unused & {*QUESTION_NAMES} and unused & {*ANSWER_NAMES}
+    talk = None if is_chosen else next((name for name in CONVERSATION_NAMES if name in unused), None)
+
+    if has_captions and not is_asked:
+        if talk or has_questions:
+            columns.notes.append("The captions are read. --objective answer reads the conversations instead.")
+    elif talk:
+        columns.dialogue, columns.may_infer_media = {"conversation": talk}, False
+    elif has_questions or is_chosen or (is_asked and "text" in unused and unused & {*ANSWER_NAMES}):
+        for role, chosen, names in (
+            ("answer", options.answer_column, ANSWER_NAMES),
+            (
+                "question",
+                options.question_column,
+                QUESTION_NAMES if has_questions else (*QUESTION_NAMES, "text"),
+            ),
+        ):
+            flag = f"--{role}-column"
+            if not (name := columns.chosen(chosen, flag) if chosen else columns.usual(names, flag)):
+                raise columns.refusal(f"{role} column", flag)
+            columns.dialogue = {role: name} | columns.dialogue
+
+    if columns.dialogue:
+        columns.captions = []
+    elif numbered and not columns.captions:
+        columns.captions = ["caption", *numbered] if "caption" in unused else numbered
+    elif not columns.captions and (caption := columns.usual(CAPTION_NAMES, "--caption-column")):
+        columns.captions = [caption]
+
+
+def _find_more_media(columns: Columns, options: ReadOptions) -> None:
+    for modality, pattern in _SEVERAL_MEDIA.items():
+        matches = filter(None, map(pattern.fullmatch, columns.unused))
+        for match in sorted(matches, key=lambda match: int(match[1] or 0)):
+            if modality not in columns.media:
+                columns.media[modality] = match[0]
+            elif modality not in chosen_media_columns(options):
+                columns.more_media[match[0]] = modality

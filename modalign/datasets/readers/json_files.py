@@ -9,7 +9,7 @@ from modalign.datasets.limits import MAX_JSON_DEPTH
 from modalign.datasets.messages import counted, examples
 from modalign.datasets.modality import modality_of
 from modalign.datasets.options import ReadOptions
-from modalign.datasets.readers.columns import NotACaptionFile
+from modalign.datasets.readers.columns import ANSWER_NAMES, NotACaptionFile
 from modalign.datasets.readers.locating import Locator
 from modalign.datasets.readers.rows import Reading, Record, read_records
 from modalign.datasets.readers.text import numbered_lines
@@ -92,6 +92,7 @@ def _entries(path: Path, document: Any) -> list[Any]:
         raise NotACaptionFile(f"{path} holds no list of objects with a picture or sound and a caption.")
     lists = [key for key in document if _objects(document, key)]
     is_record = any(isinstance(value, str) and modality_of(value) for value in document.values())
+    is_record |= any(key in ANSWER_NAMES or {"role", "from"} & {*document[key][0]} for key in lists)
     if is_record or not lists:
         return [document]
     if len(lists) > 1:

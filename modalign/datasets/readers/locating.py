@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from modalign.datasets.media import FileMedia
+from modalign.datasets.media import FileMedia, is_url, refuse_url
 from modalign.datasets.messages import examples
 from modalign.datasets.modality import modality_of
 from modalign.datasets.options import ReadOptions
@@ -23,7 +23,6 @@ MAX_LEVELS_UP = 2
 MIN_SHARE_IN_NEIGHBOURS = 0.5  # Outside the table's own folder, a few matching names may be chance.
 MAX_NEIGHBOURS = 12  # A folder with more subfolders holds many data sets, not the parts of one.
 _TABLE_SUFFIXES = (".csv", ".tsv", ".jsonl", ".parquet")
-_URL_STARTS = ("http://", "https://", "s3://", "gs://")
 # Downloaders save a YouTube clip as "Y<id>", "<id>_30_40" or "[<id>]-[30-40]".
 _CLIP_NAME = re.compile(r"\[?(.+?)\]?(?:[_-]\[?[\d.]+\]?){0,2}")
 _YOUTUBE_ID_LENGTH = 11
@@ -67,7 +66,7 @@ class Locator:
 
         The choice holds for the whole column, so a missing file is never replaced by a namesake.
         """
-        paths = [self.as_written(name).path for name in names if not _is_url(name)]
+        paths = [self.as_written(name).path for name in names if not is_url(name)]
         if found := list(filter(os.path.isfile, paths)):
             return Lookup(self._find_as_written, len(found) / len(names), found[0])
         if names and self.may_search and modality in ("image", "audio", None):
@@ -84,8 +83,7 @@ class Locator:
         return [self.as_written(name)]
 
     def _as_written(self, written: str) -> FileMedia:
-        if _is_url(written):
-            raise ModalignError(f"{written} is a URL. Download the media first, and give their paths.")
+        refuse_url(written)
         # The file may have been written on Windows, or on macOS, which decomposes accents in names.
         portable = os.path.expanduser(written.strip().replace("\\", "/"))  # noqa: PTH111 (never raises)
         accents = unicodedata.normalize("NFC", portable), unicodedata.normalize("NFD", portable)
@@ -177,10 +175,6 @@ def path_parts(name: str) -> list[str]:
 def _label(name: str) -> str | None:
     label = parse_name(name)[0]
     return "val" if label == "dev" else label
-
-
-def _is_url(name: str) -> bool:
-    return name.lstrip().lower().startswith(_URL_STARTS)
 
 
 def _media_under(folder: Path, skip: Sequence[Path] = ()) -> Iterator[Path]:

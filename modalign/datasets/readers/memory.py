@@ -55,7 +55,12 @@ def read_objects(source: Any, options: ReadOptions) -> Reading:
             "tuples or of dicts, or a Hugging Face data set."
         )
     entries = {f"entry {index}": entry for index, entry in enumerate(source)}
-    records = [_record(place, entry) for place, entry in entries.items()]
+    records: list[Record] = []
+    for place, entry in entries.items():
+        if isinstance(entry, Item) and entry.conversations:
+            records += [(place, {"conversation": one, "split": entry.split}) for one in entry.conversations]
+        else:
+            records.append(_record(place, entry))
     reading = read_records(LAYOUT, "The list", records, locate, options)
     for row in reading.rows:
         if isinstance(item := entries[row.place], Item):
@@ -85,6 +90,8 @@ def _record(place: str, entry: Any) -> Record:
         return place, entry
     if isinstance(entry, Item):
         return place, {**entry.media, "caption": entry.captions, "split": entry.split}
+    if isinstance(entry, list) and entry and all(isinstance(one, Mapping) and "role" in one for one in entry):
+        return place, {"messages": entry}
     if not isinstance(entry, tuple | list) or len(entry) not in (2, 3):
         return place, "it is neither a dict nor a tuple of (media, captions) or (media, captions, split)."
     media, captions, *split = entry
@@ -131,6 +138,17 @@ def _are_files(values: Sequence[Any]) -> bool:
     )
 
 
+def _undecoded(feature: Any) -> Any:
+    """Take the files' bytes, at any depth, so that they are decoded and hashed like any other file."""
+    if hasattr(feature, "decode"):
+        return dataclasses.replace(feature, decode=False)
+    if hasattr(feature, "feature"):
+        return dataclasses.replace(feature, feature=_undecoded(feature.feature))
+    if isinstance(feature, dict):
+        return {key: _undecoded(inner) for key, inner in feature.items()}
+    return list(map(_undecoded, feature)) if isinstance(feature, list) else feature
+
+
 def _dataset_records(dataset: Any, columns: Columns) -> Iterator[Record]:
     features = {
         name: feature
@@ -139,9 +157,10 @@ def _dataset_records(dataset: Any, columns: Columns) -> Iterator[Record]:
     }
     classes = {name: feature.names for name, feature in features.items() if hasattr(feature, "names")}
     dataset = dataset.select_columns(list(features)).with_format(None)
+    for name, feature in features.items():
+        if (undecoded := _undecoded(feature)) != feature:
+            dataset = dataset.cast_column(name, undecoded)
     stored = [name for name, feature in features.items() if hasattr(feature, "decode")]
-    for name in stored:  # Take the files' bytes, so that they are decoded and hashed like any other file.
-        dataset = dataset.cast_column(name, dataclasses.replace(features[name], decode=False))
     # A streamed data set cannot be read again by row, so its media stay in memory.
     on_demand = {name: dataset.select_columns([name]) for name in stored if hasattr(dataset, "__len__")}
     for row, cells in enumerate(dataset):

@@ -70,6 +70,9 @@ def assign_splits(reading: Reading, options: ReadOptions) -> str | None:
         and (other := _from_lists(reading, options) or _from_folders(reading, options, doubts))
     ):
         sources.append(other)
+        for row in reading.rows:
+            if row.conversation and not row.media:  # Text alone is in no list and no folder.
+                row.split = "train"
     if not column and HELD_OUT.isdisjoint(row.split for row in reading.rows):
         column = _from_other_column(reading, columns, doubts)  # Its values alone may give it away.
     if column:
@@ -276,7 +279,8 @@ def _from_folders(reading: Reading, options: ReadOptions, doubts: list[str]) -> 
     # A lone "train" among several others is a class, and does no harm. A lone "test" must not be trained on.
     tops = {parts[:1] for parts in folders.values()}
     suspects = [name for name, label in labels.items() if label in HELD_OUT]
-    if labels and not suspects:
+    # Mixtures such as LLaVA's draw on the training folders of many data sets.
+    if labels and not suspects and not reading.has_conversations:
         beside_one_other = len(tops) == 2 and reading.layout != CLASS_LAYOUT
         suspects = [
             name

@@ -2,12 +2,13 @@
 
 import functools
 import json
+import operator
 import threading
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from modalign.datasets.media import Media, as_media, is_stored_file
+from modalign.datasets.media import Media, as_media, is_number, is_stored_file
 from modalign.datasets.options import ReadOptions
 from modalign.datasets.readers.columns import PLAIN_TYPES, Columns, find_columns, normalise
 from modalign.datasets.readers.locating import Locator
@@ -20,14 +21,15 @@ _row_group_lock = threading.Lock()
 
 
 class ParquetMedia(Media):
-    def __init__(self, name: str, path: Path, modified: int, group: int, column: str, row: int) -> None:
+    def __init__(self, name: str, path: Path, modified: int, group: int, column: str, *at: int) -> None:
         super().__init__(name)
-        self.group_key, self.row = (path, modified, group, column), row
+        self.group_key = path, modified, group, column
+        self.at = at  # The row, and the position if the cell is a list.
 
     def open(self) -> Any:
         with _row_group_lock:  # Threads that want one group wait for it, instead of each reading it.
             values = _read_group(*self.group_key)
-        return as_media(values[self.row].as_py()).open()
+        return as_media(functools.reduce(operator.getitem, self.at, values).as_py()).open()
 
 
 @functools.lru_cache(maxsize=CACHED_ROW_GROUPS)
@@ -54,9 +56,19 @@ def _records(file: Any, path: Path, columns: Columns) -> Iterator[Record]:
         for field in file.schema_arrow
         if normalise(field.name) in columns.names or PLAIN_TYPES.match(str(field.type))
     ]
-    media_columns = [name for name in wanted if normalise(name) in columns.media.values()]
+    media_columns = [name for name in wanted if normalise(name) in columns.media_names]
     classes = _class_names(file.schema_arrow.metadata or {})
     absolute, modified = path.absolute(), path.stat().st_mtime_ns
+
+    def on_demand(value: Any, place: str, group: int, column: str, *at: int) -> Any:
+        if columns.dialogue and isinstance(value, list) and not any(map(is_number, value[:1])):
+            return [on_demand(one, place, group, column, *at, index) for index, one in enumerate(value)]
+        stored = is_stored_file(value)
+        if isinstance(value.get("bytes") if stored else value, str | None):
+            return value
+        name = (stored and value.get("path")) or f"the {column} in {place}"
+        return ParquetMedia(name, absolute, modified, group, column, *at)
+
     number = 0
     for group in range(file.num_row_groups):
         batches = file.iter_batches(BATCH_ROWS, row_groups=[group], columns=wanted)
@@ -64,11 +76,7 @@ def _records(file: Any, path: Path, columns: Columns) -> Iterator[Record]:
             number += 1
             place = f"{path.name} row {number}"
             for column in media_columns:
-                value = cells[column]
-                stored = is_stored_file(value)
-                if not isinstance(value.get("bytes") if stored else value, str | None):
-                    name = (stored and value.get("path")) or f"the {column} in {place}"
-                    cells[column] = ParquetMedia(name, absolute, modified, group, column, row)
+                cells[column] = on_demand(cells[column], place, group, column, row)
             yield place, label_names(cells, classes)
 
 

@@ -1,16 +1,26 @@
 """What every reader produces, and the one way from a table's records to it."""
 
+import contextlib
 import functools
+import json
 import os
 import re
-import unicodedata
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from modalign.datasets.audio import ALREADY_CUT_TOLERANCE, Segment
-from modalign.datasets.media import FileMedia, Media, as_media, is_stored_file
+from modalign.datasets.conversations import (
+    Attachment,
+    Conversation,
+    first_of_each,
+    plain_text,
+    question_and_answer,
+    read_turns,
+)
+from modalign.datasets.media import FileMedia, Media, as_media, is_number, is_stored_file, split_clip
+from modalign.datasets.messages import counted
 from modalign.datasets.modality import detect_modality, modality_of
 from modalign.datasets.options import ReadOptions
 from modalign.datasets.readers.columns import (
@@ -42,10 +52,10 @@ Cells = Mapping[str, Any]
 
 @dataclass(slots=True)
 class Row:
-    """One caption of one item, not yet checked. `place` tells the user where to look.
+    """One caption or conversation of one item, not yet checked. `place` tells the user where to look.
 
     Until `assign_splits` has run, `split` is the label of the row's file, and `split_cells` holds the cells
-    that may name its split, by column.
+    that may name its split, by column. A conversation's `caption` is its last answer.
     """
 
     place: str
@@ -56,11 +66,14 @@ class Row:
     split: str | None = None
     version_1_split: str | None = None
     problem: str | None = None
+    conversation: Conversation | None = None
 
     def __post_init__(self) -> None:
-        # Captions that look the same must be equal, since equal captions are right answers for each other.
-        plain = self.caption.replace("\xa0", " ").replace("\0", "").strip()
-        self.caption = unicodedata.normalize("NFC", plain)
+        self.caption = plain_text(self.caption)
+
+    @property
+    def attachments(self) -> Iterable[tuple[str, Media]]:
+        return self.conversation.attachments if self.conversation else self.media.items()
 
 
 @dataclass
@@ -81,6 +94,10 @@ class Reading:
     spellings: dict[str, str] = field(default_factory=dict)
     inferred: bool = False
     split_lists: list[Path] = field(default_factory=list)
+
+    @property
+    def has_conversations(self) -> bool:
+        return "answer" in self.columns or "conversation" in self.columns
 
     def name_split(self, label: str | None, version_1_split: str | None) -> "Reading":
         for row in self.rows:
@@ -145,12 +162,19 @@ def read_table(layout: str, records: Iterable[Record], columns: Columns, locator
         group = cells.get(group_column) if group_column else None
         groups = () if _is_blank(group) else (f"group {_text(group)}",)
         try:
-            media = _media(cells, columns, lookups, split_cells.get(split_column))
-            if "audio" in media:
-                media["audio"] = segments.cut(media["audio"], cells)
-            reading.rows += [
-                Row(place, media, text, groups, split_cells) for text in _captions(cells, columns)
+            found = [
+                Attachment(modality, segments.cut(one, cells) if modality == "audio" else one)
+                for modality, one in _media(cells, columns, lookups, split_cells.get(split_column))
             ]
+            if columns.dialogue:
+                talk = _conversation(cells, columns, found, locator)
+                media, answer = first_of_each(talk.attachments), talk.turns[-1].text
+                reading.rows.append(Row(place, media, answer, groups, split_cells, conversation=talk))
+            else:
+                media = dict(found)
+                reading.rows += [
+                    Row(place, media, text, groups, split_cells) for text in _captions(cells, columns)
+                ]
         except ModalignError as error:
             reading.rows.append(Row(place, problem=str(error)))
 
@@ -158,8 +182,12 @@ def read_table(layout: str, records: Iterable[Record], columns: Columns, locator
         reading.notes.append(
             "The rows give start times but no ends, so each file is taken as a clip that is already cut."
         )
-    roles = {"caption" if len(columns.captions) == 1 else "captions": columns.captions}
-    roles |= {modality or "file": [name] for modality, name in columns.media.items()}
+    if text_alone := sum(bool(row.conversation) and not row.media for row in reading.rows):
+        reading.notes.append(f"With text alone: {counted(text_alone, 'conversation')}.")
+    roles = {role: [name] for role, name in columns.dialogue.items()}
+    roles = roles or {"caption" if len(columns.captions) == 1 else "captions": columns.captions}
+    for name, modality in columns.media_names.items():
+        roles.setdefault(modality or "file", []).append(name)
     roles |= {
         role: [name] for role, name in columns.others.items() if role not in TIME_NAMES or segments.used
     }
@@ -187,6 +215,20 @@ def _text(value: Any) -> str:
     return str(value).strip()
 
 
+def _files_in(value: Any) -> list[Any]:
+    """The media in a cell, which may list several. A list of numbers is one sound or picture."""
+    if isinstance(value, str):
+        return [value]
+    if getattr(getattr(value, "dtype", None), "kind", "f") in "OU" and value.ndim:  # As in a data frame.
+        return list(value)
+    is_content = not isinstance(value, list | tuple) or split_clip(value)
+    return (
+        [value]
+        if is_content or any(is_number(one) or isinstance(one, list) for one in value[:1])
+        else list(value)
+    )
+
+
 def _name_in(value: Any) -> str | None:
     """The path or id in a cell, unless the cell holds the content itself."""
     if is_stored_file(value) and not value.get("bytes"):
@@ -203,28 +245,30 @@ def _find_media(sample: Sequence[Cells], columns: Columns, locator: Locator) -> 
     # Beside other media, a column of file names often only repeats their names: nothing is searched for it.
     lookups = {
         column: _look_up(sample if modality or len(columns.media) == 1 else [], column, modality, locator)
-        for modality, column in columns.media.items()
+        for column, modality in columns.media_names.items()
     }
     modalities: list[str | None] = [*filter(None, columns.media)] or [None]
-    values = [cells.get(column) for cells in sample for column in lookups]
+    values = [value for cells in sample for column in lookups for value in _files_in(cells.get(column))]
     lead_nowhere = all(_is_blank(value) or _name_in(value) for value in values) and not any(
         found.share for found in lookups.values()
     )
     if columns.may_infer_media and lead_nowhere and len(modalities) == 1:
-        candidates = [name for name in columns.written if name not in columns.captions]
+        candidates = [
+            name for name in columns.written if name not in (*columns.captions, *columns.dialogue.values())
+        ]
         if best := _best_media_column(sample, candidates, modalities[0], locator):
             others = {modality: name for modality, name in columns.media.items() if name != best[0]}
             columns.media = {modalities[0]: best[0]} | {
                 key: name for key, name in others.items() if key != modalities[0]
             }
             lookups[best[0]] = best[1]
-    if not columns.media:
+    if not columns.media and "conversation" not in columns.dialogue:  # Messages may hold their own.
         raise columns.refusal("picture or sound column", MEDIA_FLAGS)
     return lookups
 
 
 def _names_in(sample: Sequence[Cells], column: str) -> list[str]:
-    return [name for cells in sample if (name := _name_in(cells.get(column)))]
+    return [name for cells in sample for value in _files_in(cells.get(column)) if (name := _name_in(value))]
 
 
 def _look_up(sample: Sequence[Cells], column: str, modality: str | None, locator: Locator) -> Lookup:
@@ -253,18 +297,51 @@ def _best_media_column(
     return best[0] if len(stems) == 1 else None
 
 
-def _media(cells: Cells, columns: Columns, lookups: dict[str, Lookup], split: str | None) -> dict[str, Media]:
-    media: dict[str, Media] = {}
-    for modality, column in columns.media.items():
-        if _is_blank(value := cells.get(column)):
-            continue
-        # A number is an id only where files were found by it. Elsewhere it may be a sensor's reading.
-        name = _name_in(value) if lookups[column].share or not isinstance(value, int) else None
-        if modality is None and media and modality_of((name or "").strip()) in (None, *media):
-            continue
-        for one in lookups[column].find(name, split) if name else [as_media(value)]:
-            media[modality or detect_modality(one)] = one
+def _media(
+    cells: Cells, columns: Columns, lookups: dict[str, Lookup], split: str | None
+) -> list[tuple[str, Media]]:
+    media: list[tuple[str, Media]] = []
+    for column, modality in columns.media_names.items():
+        earlier = [kind for kind, _ in media]
+        for value in _files_in(cells.get(column)) if columns.dialogue else [cells.get(column)]:
+            if _is_blank(value):
+                continue
+            # A number is an id only where files were found by it. Elsewhere it may be a sensor's reading.
+            name = _name_in(value) if lookups[column].share or not isinstance(value, int) else None
+            if modality is None and earlier and modality_of((name or "").strip()) in (None, *earlier):
+                continue
+            found = lookups[column].find(name, split) if name else [as_media(value)]
+            media += [(modality or detect_modality(one), one) for one in found]
     return media
+
+
+def _conversation(cells: Cells, columns: Columns, media: list[Attachment], locator: Locator) -> Conversation:
+    if "question" in columns.dialogue:
+        questions = list(_texts(cells.get(columns.dialogue["question"]), "question")) or [""]
+        if len(questions) > 1:
+            raise ModalignError("it holds a list of questions. Give each question a row of its own.")
+        return question_and_answer(
+            questions[0], _texts(cells.get(columns.dialogue["answer"]), "answer"), media
+        )
+
+    messages = cells.get(columns.dialogue["conversation"])
+    if isinstance(messages, Conversation):
+        return messages
+    if isinstance(messages, str):
+        with contextlib.suppress(ValueError, RecursionError):  # It is then refused as no list.
+            messages = json.loads(messages)
+
+    def find(value: Any) -> Media:
+        return locator.as_written(name) if (name := _name_in(value)) else as_media(value)
+
+    turns = read_turns(
+        messages, media, {*filter(None, columns.media), *(one.modality for one in media)}, find
+    )
+    while turns and turns[-1].role != "assistant":  # Nothing is learned from what follows the last answer.
+        turns = turns[:-1]
+    if not turns:
+        raise ModalignError("the conversation has no assistant turn.")
+    return Conversation(turns)
 
 
 class _Segments:
@@ -333,22 +410,22 @@ def _captions(cells: Cells, columns: Columns) -> list[str]:
     return list(_texts(values)) or [""]
 
 
-def _texts(value: Any) -> Iterator[str]:
+def _texts(value: Any, role: str = "caption") -> Iterator[str]:
     if _is_blank(value):
         yield ""
-    elif isinstance(value, Mapping):
-        key = next((key for key in ("raw", *CAPTION_NAMES) if key in value), None)
-        if key is None:
-            raise ModalignError(f"the caption is an object with the keys {list(value)}, not text.")
-        yield from _texts(value[key])
-    elif isinstance(value, list | tuple):
-        for element in value:
-            yield from _texts(element)
-    elif hasattr(value, "tolist"):
-        yield from _texts(value.tolist())
     elif isinstance(value, bool):
         yield str(value).lower()
     elif isinstance(value, str | int | float):
         yield str(value)
+    elif isinstance(value, Mapping):
+        key = next((key for key in ("raw", role, *CAPTION_NAMES) if key in value), None)
+        if key is None:
+            raise ModalignError(f"the {role} is an object with the keys {list(value)}, not text.")
+        yield from _texts(value[key], role)
+    elif isinstance(value, list | tuple):
+        for element in value:
+            yield from _texts(element, role)
+    elif hasattr(value, "tolist"):
+        yield from _texts(value.tolist(), role)
     else:
-        raise ModalignError(f"the caption is of type {type(value).__name__}, not text.")
+        raise ModalignError(f"the {role} is of type {type(value).__name__}, not text.")

@@ -1,6 +1,7 @@
 """Text files: their decoding, CSV and TSV with a header or without, and Flickr's token file."""
 
 import ast
+import contextlib
 import csv
 import gzip
 import io
@@ -12,7 +13,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from itertools import pairwise
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from modalign.datasets.limits import MAX_CAPTION_CHARACTERS, MAX_UNZIPPED_BYTES
 from modalign.datasets.messages import examples
@@ -33,6 +34,7 @@ FLICKR_LAYOUT = "Flickr token file"
 _QUOTED = r""" "(?:[^"\\\n]|\\.)*+" | '(?:[^'\\\n]|\\.)*+' """
 _QUOTED_TEXT = re.compile(_QUOTED, re.VERBOSE)
 _LIST_OF_TEXTS = re.compile(rf"\[ \s*+ (?: (?:{_QUOTED}) \s*+ ,? \s*+ )*+ \]", re.VERBOSE)
+_LIST_OF_OBJECTS = re.compile(r"""\s*\[\s*\{(?=.*["'](answer|role|from)["']\s*:)""", re.DOTALL)
 _NUMBER = re.compile(r"[+-]?[\d.,:]+")
 _TOKEN_LINE = re.compile(r"([^\t]+?)#\d+(?: *+\t| |$)([^\t]*)")
 _SPREADSHEET_QUOTING = re.compile(r'"(?:[^"]*+""[^"]*+)++"')
@@ -285,15 +287,19 @@ def _record(place: str, cells: list[str], header: _Header) -> Record:
             place,
             f"it has more cells than the header. Put quotes around a caption that holds {delimiter!r}.",
         )
-    record: dict[str, str | list[str]] = dict(zip(names, cells, strict=False))
-    for name in columns.captions:
+    record: dict[str, Any] = dict(zip(names, cells, strict=False))
+    for name in columns.lists:
         if isinstance(cell := record.get(name), str):
-            record[name] = _unpack_list(cell)
+            record[name] = [] if columns.dialogue and cell == "[]" else _unpack_list(cell)
     return place, record
 
 
-def _unpack_list(cell: str) -> str | list[str]:
-    """A list of captions in one cell, as JSON, pandas or NumPy prints it. Anything else is one caption."""
+def _unpack_list(cell: str) -> Any:
+    """A list in one cell, as JSON, pandas or NumPy prints it. Anything else is one text."""
+    if _LIST_OF_OBJECTS.match(cell):
+        for parse in (json.loads, ast.literal_eval):
+            with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+                return parse(cell.strip())
     if not _LIST_OF_TEXTS.fullmatch(cell.strip()):
         return cell
     try:
