@@ -8,6 +8,17 @@ class ModalignError(ValueError):
     """Bad input or settings. The message names the cause and, where there is one, the remedy."""
 
 
+class BadArgument(ModalignError):
+    """Names the argument as Python spells it. The command line shows its flag instead."""
+
+    def __init__(self, name: str, problem: str) -> None:
+        super().__init__(name, problem)
+        self.name, self.problem = name, problem
+
+    def __str__(self) -> str:
+        return f"{self.name} {self.problem}."
+
+
 def import_extra(module: str, extra: str) -> ModuleType:
     """Import an optional dependency, or say how to install it."""
     try:

@@ -7,7 +7,7 @@ plain result, so an unusual model or a changed interface costs speed and nothing
 
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from functools import cache, partial
+from functools import cache, cached_property, partial
 from typing import Any
 
 import torch
@@ -164,6 +164,33 @@ class OneDnnLinearGelu(OneDnnLinear):
         if self._suits(input) and not input.requires_grad:
             return _onednn_linear(input, self.weight, self.bias, gelu=True)
         return F.gelu(super().forward(input), approximate="tanh")
+
+
+class FrozenLinear:
+    """A constant linear map. oneDNN would otherwise lay its weight out again for every product."""
+
+    def __init__(self, weight: Tensor, bias: Tensor | None = None) -> None:
+        self.bias = bias
+        self.weight = weight
+        x86 = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
+        has_kernel = weight.dtype == torch.float32 or (
+            weight.dtype == torch.bfloat16 and _has_bfloat16_kernels()
+        )
+        if x86 and has_kernel and torch.backends.mkldnn.is_available():
+            self.weight = torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), 512)
+
+    def __call__(self, inputs: Tensor) -> Tensor:
+        linear = _onednn_linear if self.weight.is_mkldnn else F.linear
+        return linear(inputs, self.weight, self.bias)
+
+    @cached_property
+    def transposed(self) -> "FrozenLinear":
+        return FrozenLinear(self.weight.to_dense().T)
+
+
+def weight_state(weight: Tensor) -> tuple[int, int]:
+    """Changes whenever `weight` is replaced or written to."""
+    return weight.data_ptr(), 0 if weight.is_inference() else weight._version
 
 
 def _use_batched_products(model: Any, undo: ExitStack) -> None:

@@ -1,5 +1,6 @@
 """One definition of every setting, for flags, YAML files and keyword arguments alike."""
 
+import math
 from dataclasses import dataclass, field, fields
 from difflib import get_close_matches
 from pathlib import Path
@@ -7,10 +8,24 @@ from typing import Any, Literal
 
 from modalign.datasets.options import ReadOptions
 from modalign.datasets.scenes import names_task
-from modalign.errors import ModalignError
+from modalign.errors import BadArgument, ModalignError
 from modalign.validation import validate
 
 Config = str | Path | dict[str, Any] | None  # A YAML file, or what `read_config` has read from one.
+
+ABOVE_ZERO = (
+    "seeds",
+    "tokens",
+    "beams",
+    "output_dim",
+    "embedding_dim",
+    "epochs",
+    "batch_size",
+    "learning_rate",
+    "patience",
+)
+AT_LEAST_ZERO = ("seed", "tune_layers", "lora_rank", "token_rate", "dropout")
+MAX_LENGTH_PENALTY = 20
 
 SMALL_STACK = {"width": 128, "layers": 3, "norm_first": True}
 TINY_STACK = {"width": 64, "layers": 2, "norm_first": True, "dropout": 0.0}
@@ -45,13 +60,16 @@ class Settings(ReadOptions):
         out: The folder to write to. The same command on the same folder resumes.
         preset: `fast` (default): small frozen encoders. `accurate`: larger ones.
             `best`: an already aligned pair. `tiny` (default for the scenes): our own, from random weights.
-        objective: `retrieval`, `caption` or a registered name.
-        fusion: For `train`: converter, perceiver, converter-linear, pool, cca or a registered name.
+        objective: `retrieval`, `caption`, `answer` or a registered name. By default `answer` for questions or
+            conversations, and otherwise `retrieval`.
+        fusion: For `train`: converter, perceiver, converter-linear, llava, pool, cca or a registered name.
         methods: For `compare`: the fusions to compare. By default, both strategies and the controls.
-        baseline: For `compare`: an aligned model, such as SigLIP, to score untrained on the same split.
+        baseline: For `compare`: a model to score untrained on the same split: an aligned pair such as
+            SigLIP or, for transcripts, a speech recogniser such as Whisper.
         seeds: For `compare`: how many seeds to train each method with.
         seed: The (first) random seed.
         tokens: How many tokens the fusion gives. `compare` sweeps over a list such as 1,4,16,64.
+        token_rate: For sound, tokens a second in place of a fixed number. By default 10 for transcripts.
         image_encoder: `scratch`, a registered name, a Hugging Face id or a folder.
         text_encoder: As for the image encoder.
         audio_encoder: As for the image encoder.
@@ -59,8 +77,9 @@ class Settings(ReadOptions):
         encoder_options: Constructor arguments by modality, such as {"image": {"patch_size": 8}}.
         fusion_options: Constructor arguments by fusion, such as {"perceiver": {"layers": 3}}.
         tune_layers: Train this many last layers of a pretrained picture encoder.
-        language_model: The model that writes captions: an id, a folder or `scratch`.
+        language_model: The model that writes: an id, a folder or `scratch`.
         lora_rank: The rank of the adapters on the language model. 0 leaves it frozen.
+        lora_targets: The layers to adapt: `attention` or, by default for answers, `all-linear`.
         word_warm_up: First train the fusion to point at the embeddings of the captions' words.
         prompt: Text for the language model, with a placeholder such as <image> for each modality.
         beams: The beam width that the model writes with; 1 is greedy.
@@ -91,6 +110,7 @@ class Settings(ReadOptions):
     seeds: int = 3
     seed: int = 0
     tokens: tuple[int, ...] = (16,)
+    token_rate: float = 0.0
     image_encoder: str = "facebook/dinov2-small"
     text_encoder: str = "sentence-transformers/all-MiniLM-L6-v2"
     audio_encoder: str = "openai/whisper-tiny"
@@ -100,6 +120,7 @@ class Settings(ReadOptions):
     tune_layers: int = 0
     language_model: str = "HuggingFaceTB/SmolLM2-135M"
     lora_rank: int = 16
+    lora_targets: Literal["attention", "all-linear"] = "attention"
     word_warm_up: bool = True
     prompt: str | None = None
     beams: int = 3
@@ -118,17 +139,17 @@ class Settings(ReadOptions):
     device: str = "auto"
     tensorboard: bool = False
 
-    def __post_init__(self) -> None:
-        positive = ("seeds", "tokens", "beams", "output_dim", "embedding_dim", "epochs", "batch_size")
-        for name in (*positive, "learning_rate", "patience"):
+    def check_ranges(self) -> None:
+        for name in ABOVE_ZERO + AT_LEAST_ZERO:
             value = getattr(self, name)
-            numbers = value if isinstance(value, tuple) else () if value is None else (value,)
-            if not all(0 < number < float("inf") for number in numbers) or (name == "tokens" and not value):
-                raise ValueError(f"{flag(name)} must be above 0")
-        if not 0 <= (self.dropout or 0) < 1 or min(self.seed, self.tune_layers, self.lora_rank) < 0:
-            raise ValueError(
-                "--dropout must be from 0 to below 1, and --seed, --tune-layers and --lora-rank at least 0"
-            )
+            numbers = (value or (0,)) if name == "tokens" else value if isinstance(value, tuple) else (value,)
+            for number in (number for number in numbers if number is not None):
+                if not 0 <= number < math.inf or (number == 0 and name in ABOVE_ZERO):
+                    raise BadArgument(name, "must be above 0" if name in ABOVE_ZERO else "must be at least 0")
+        if (self.dropout or 0) >= 1:
+            raise BadArgument("dropout", "must be below 1")
+        if not abs(self.length_penalty) <= MAX_LENGTH_PENALTY:
+            raise BadArgument("length_penalty", f"must be within ±{MAX_LENGTH_PENALTY}")
 
     @property
     def read_options(self) -> dict[str, Any]:
@@ -138,7 +159,9 @@ class Settings(ReadOptions):
         """The name of the modality's encoder, and its options."""
         name = self.encoders.get(modality) or getattr(self, f"{modality}_encoder", None)
         if not name:
-            raise ModalignError(f"Name the encoder for {modality!r}: --encoders '{{{modality}: NAME}}'.")
+            raise BadArgument(
+                "encoders", f"must name the encoder for {modality!r}, as in {{{modality!r}: NAME}}"
+            )
         options: dict[str, Any] = {}
         if name == "scratch":
             options = dict(TINY_STACK if self.preset == "tiny" else SMALL_STACK)
@@ -148,7 +171,7 @@ class Settings(ReadOptions):
             options["tune_layers"] = self.tune_layers
         own = self.encoder_options.get(modality, {})
         if taken := sorted(own.keys() & {"name", "modality", "precision", "device", "captions"}):
-            raise ModalignError(f"--encoder-options cannot set {taken[0]}, which the whole run decides.")
+            raise BadArgument("encoder_options", f"cannot set {taken[0]}, which the whole run decides")
         return name, options | own
 
 
@@ -170,7 +193,9 @@ def resolve_settings(config: Config = None, **given: Any) -> Settings:
             values[name] = [part.strip() for part in str(value).split(",")]
     generated = names_task(values.get("data", Settings.data))
     preset = values.setdefault("preset", "tiny" if generated else "fast")
-    return validate(Settings, {**PRESETS.get(str(preset), {}), **values}, "Bad setting")
+    settings = validate(Settings, {**PRESETS.get(str(preset), {}), **values}, "Bad setting")
+    settings.check_ranges()
+    return settings
 
 
 def read_config(path: Config) -> dict[str, Any]:

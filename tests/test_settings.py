@@ -41,8 +41,8 @@ def test_own_data_gets_pretrained_encoders_and_the_scenes_need_no_download():
     [
         ({"epoch": 3}, "Did you mean epochs"),
         ({"epochs": "many"}, "epochs"),
-        ({"epochs": "nan"}, "--epochs must be above 0"),
-        ({"tokens": "4,0"}, "--tokens must be above 0"),
+        ({"epochs": "nan"}, "^epochs must be above 0"),
+        ({"tokens": "4,0"}, "^tokens must be above 0"),
         ({"preset": "fastest"}, "'fast', 'accurate'"),
     ],
 )

@@ -6,7 +6,8 @@ import sys
 from collections.abc import Sequence
 
 from modalign.cli.parser import build_parser
-from modalign.errors import ModalignError, is_out_of_memory
+from modalign.errors import BadArgument, ModalignError, is_out_of_memory
+from modalign.settings import flag
 
 USER_ERROR = 2
 INTERRUPTED = 130
@@ -35,6 +36,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 def _advice(error: Exception) -> str | None:
     """One message for a fault that the user can mend; None for a bug, which keeps its traceback."""
+    if isinstance(error, BadArgument):
+        return f"{flag(error.name)} {error.problem}."
     if isinstance(error, ModalignError):
         return str(error)
     if is_out_of_memory(error):

@@ -39,7 +39,7 @@ def train(config: str | None, **settings: Any) -> None:
 
 
 def evaluate(as_json: bool, **arguments: Any) -> None:
-    """Score a model: recall, or caption scores."""
+    """Score a model: recall, caption scores, word error rate or accuracy."""
     figures = modalign.evaluate(**arguments)
     if as_json:
         print(json.dumps(figures, indent=2))
@@ -96,6 +96,12 @@ def caption(
         captions = loaded.caption(files, **options)
     for file, text in zip(files, captions, strict=True):
         print(f"{printable(file)}\t{printable(text)}")
+
+
+def ask(model: str, question: str, precision: str = "auto", device: str = "auto", **options: Any) -> None:
+    """Answer a question about pictures and sounds."""
+    answer = modalign.load(model, precision=precision, device=device).ask(question, **options)
+    print(*map(printable, answer.splitlines()), sep="\n")
 
 
 def explain(models: list[str], **arguments: Any) -> None:

@@ -83,12 +83,20 @@ def build_parser() -> argparse.ArgumentParser:
     caption.add_argument("model", metavar="MODEL", help=MODEL_HELP)
     caption.add_argument("files", metavar="FILE", nargs="+", help="Pictures or sounds.")
     caption.add_argument("--prompt", help="Text with a placeholder, such as '<image> A photo of'.")
-    caption.add_argument("--beams", type=int, help="The beam width; 1 is greedy. Default: the model's own.")
-    caption.add_argument(
-        "--max-new-tokens", type=int, metavar="N", help="Default: enough for the longest training caption."
-    )
     caption.add_argument("--together", action="store_true", help="Fuse the nth picture with the nth sound.")
-    add_flags(caption, Settings, only=HARDWARE)
+
+    ask = command(commands.ask)
+    ask.add_argument("model", metavar="MODEL", help=MODEL_HELP)
+    ask.add_argument("files", metavar="FILE", nargs="*", help="Pictures and sounds, in the question's order.")
+    ask.add_argument("--question", required=True, metavar="TEXT", help="What to ask.")
+    for writing in (caption, ask):
+        writing.add_argument(
+            "--beams", type=int, help="The beam width; 1 is greedy. Default: the model's own."
+        )
+        writing.add_argument(
+            "--max-new-tokens", type=int, metavar="N", help="Default: enough for the longest training text."
+        )
+        add_flags(writing, Settings, only=HARDWARE)
 
     explain = command(commands.explain)
     explain.add_argument(

@@ -3,37 +3,37 @@
 from typing import Any
 
 Rows = list[list[str]]
-CAPTION_METRICS = {"cider": "CIDEr-D", "bleu4": "BLEU-4", "loss": "loss"}
+TEXT_METRICS = {"accuracy": "accuracy", "wer": "WER", "cider": "CIDEr-D", "bleu4": "BLEU-4", "loss": "loss"}
 
 
 def comparison_table(results: dict[str, Any]) -> Rows:
     metric, view = results["metric"], results["view"]
-    details = ["BLEU-4", "loss"] if metric == "cider" else [f"R@1 {view}>text", f"R@1 text>{view}"]
-    rows = [
-        ["method", CAPTION_METRICS.get(metric, "mean recall"), *details, "tokens", "parameters", "training"]
-    ]
+    first = next(iter(results["methods"].values()))
+    others = [name for name in TEXT_METRICS if name in first and name != metric]
+    directions = {f"{view}_to_text": f"R@1 {view}>text", f"text_to_{view}": f"R@1 text>{view}"}
+    directions = {name: title for name, title in directions.items() if name in first}
+    details = [*(TEXT_METRICS[name] for name in others), *directions.values()]
+    rows = [["method", TEXT_METRICS.get(metric, "mean recall"), *details, "tokens", "parameters", "training"]]
     swept = [pair for point in results["sweep"] for pair in point["methods"].items()]
-    others = [(name, method) for name, method in results["methods"].items() if name not in dict(swept)]
-    for name, method in swept + others:
+    unswept = [(name, method) for name, method in results["methods"].items() if name not in dict(swept)]
+    for name, method in swept + unswept:
         low, high = method["intervals"][metric]
-        if metric == "cider":
-            figures = [f"{method['bleu4']:.1f}", f"{method['loss']:.3f}" if "loss" in method else ""]
-        else:
-            figures = [
-                f"{method[direction]['R@1']:.1f}" for direction in (f"{view}_to_text", f"text_to_{view}")
-            ]
+        figures = [f"{method[key]:.{3 if key == 'loss' else 1}f}" if key in method else "" for key in others]
+        figures += [f"{method[direction]['R@1']:.1f}" for direction in directions]
         costs = [str(method["tokens"]), f"{method['parameters']:,}", f"{method['train_seconds']:.0f} s"]
         rows.append([name, f"{method[metric]:.1f} ({low:.1f} to {high:.1f})", *figures, *costs])
     return rows
 
 
 def evaluation_table(figures: dict[str, Any]) -> Rows:
-    if "cider" in figures:
-        given = {"right media": figures, "wrong media": figures["wrong_media"]}
+    if metrics := [name for name in TEXT_METRICS if name in figures]:
+        given = {"right media": figures, "wrong media": figures.get("wrong_media")}
         body = [
-            [name, *(f"{scores[metric]:.2f}" for metric in CAPTION_METRICS)] for name, scores in given.items()
+            [name, *(f"{scores[metric]:.2f}" for metric in metrics)]
+            for name, scores in given.items()
+            if scores
         ]
-        return [["given", *CAPTION_METRICS.values()], *body]
+        return [["given", *(TEXT_METRICS[name] for name in metrics)], *body]
     rules = {"cosine": figures} | {rule: figures.get(rule, {}) for rule in ("corrected", "reranked")}
     body = [
         [f"{direction}, {rule}", *(f"{value:.1f}" for value in scores.values())]
@@ -47,7 +47,8 @@ def evaluation_table(figures: dict[str, Any]) -> Rows:
 def evaluation_summary(figures: dict[str, Any]) -> str:
     recall = f"Mean recall {figures['mean_recall']:.1f} on" if "mean_recall" in figures else "Scored"
     split = "all that are new to the model" if figures["split"] == "all" else f"the {figures['split']} split"
-    return f"{recall} {figures['items']:,} items with {figures['captions']:,} captions: {split}."
+    texts = "questions" if "questions" in figures else "captions"
+    return f"{recall} {figures['items']:,} items with {figures[texts]:,} {texts}: {split}."
 
 
 def print_table(rows: Rows) -> None:

@@ -19,6 +19,7 @@ COLOURS = {
     "cca": "#b3bac5",
     "zero-shot": "#1c2330",
     "lookup": "#6b7686",
+    "blind": "#6b7686",
 }
 SPARE_COLOURS = ("#169873", "#b5519c", "#a38a00", "#7a5230")
 MUTED, GRID = "#5d6777", "#e8ebf0"
@@ -34,7 +35,8 @@ def curve_charts(results: Results, colours: dict[str, str]) -> dict[str, str]:
     curves = [(name, curve) for name, row in results["methods"].items() for curve in row["curves"]]
     if not curves:
         return {}
-    validation = METRIC_NAMES["mean_recall" if results["metric"] == "mean_recall" else "loss"]
+    on_loss = any(row.get("validated_on") == "loss" for row in results["methods"].values())
+    validation = METRIC_NAMES["loss" if on_loss else results["metric"]]
     charts = {}
     for key, title, label in (("validation", "Validation", validation), ("loss", "Training", "loss")):
         figure, axes = _chart("epoch", label)

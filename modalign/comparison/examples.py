@@ -1,9 +1,13 @@
 """The test queries and captions that a report shows."""
 
+import math
+from dataclasses import replace
+
 import torch
 
 from modalign.comparison.report import CaptionExample, QueryExample
 from modalign.comparison.results import Run
+from modalign.features.conversations import ConversationDataset
 
 QUERIES_PER_OUTCOME = 2
 RESULTS_PER_QUERY = 5
@@ -13,7 +17,22 @@ SHOWN_TOKENS = 16
 
 @torch.no_grad()
 def choose_examples(runs: dict[str, Run]) -> list[QueryExample] | list[CaptionExample]:
-    return _captions(runs) if next(iter(runs.values())).scores.captions else _queries(runs)
+    first = next(iter(runs.values()))
+    if isinstance(first.test, ConversationDataset):
+        return _answers(runs, first.test)
+    return _captions(runs) if first.scores.captions else _queries(runs)
+
+
+def _answers(runs: dict[str, Run], test: ConversationDataset) -> list[CaptionExample]:
+    examples = []
+    for place in range(0, len(test.examples), math.ceil(len(test.examples) / CAPTIONED_ITEMS)):
+        item = test.examples[place]
+        turns = item.conversations[0].turns
+        reply = next(number for number, turn in enumerate(turns) if turn.role == "assistant")
+        written = {method: run.scores.captions[place] for method, run in runs.items()}
+        question = " ".join(turn.text for turn in turns[:reply])
+        examples.append(CaptionExample(replace(item, captions=(turns[reply].text,)), written, [], question))
+    return examples
 
 
 def _queries(runs: dict[str, Run]) -> list[QueryExample]:

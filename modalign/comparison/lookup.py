@@ -11,8 +11,8 @@ from modalign.evaluation.captions import CaptionAgreement
 from modalign.features.dataset import FeatureDataset
 from modalign.models.model import RetrievalModel
 from modalign.models.scoring import QUERIES_PER_BLOCK, correction
-from modalign.training.evaluation import Scores, written_scores
 from modalign.training.experiment import Experiment
+from modalign.training.scores import Scores, written_scores
 from modalign.training.trial import Trial, run_trial
 
 NEIGHBOURS = (1, 10, 25, 50, 100, 200, 400)

@@ -5,28 +5,25 @@ from pathlib import Path
 from typing import Any
 
 from modalign import distributed
+from modalign.comparison.baseline import open_baseline
 from modalign.comparison.examples import choose_examples
 from modalign.comparison.lookup import Lookup
 from modalign.comparison.report import write_report
 from modalign.comparison.results import Run, assemble_results, measure_costs, pool_folds
 from modalign.comparison.verdict import BESIDE_CCA, SMALL_TEST_SPLIT
 from modalign.datasets.splits import folds
-from modalign.encoders import check_readable
 from modalign.errors import ModalignError
-from modalign.features.dataset import FeatureDataset
-from modalign.models.folder import load
-from modalign.models.model import RetrievalModel
 from modalign.models.spec import CLOSED_FORM, STRATEGIES, ModelSpec
 from modalign.progress import note
 from modalign.settings import Config, Settings
 from modalign.storage import write_text
-from modalign.training.evaluation import score
 from modalign.training.experiment import Experiment
-from modalign.training.run import claim_run, start_experiment, unseen_by
-from modalign.training.trial import Trial, run_trial, search_learning_rate
+from modalign.training.run import claim_run, start_experiment
+from modalign.training.scores import score
+from modalign.training.trial import Trial, checked_source, run_trial, search_learning_rate
 
 CONTROLS = ("converter-linear", "pool", "cca")
-WITHOUT_BUDGET = ("converter-linear", "pool", *CLOSED_FORM)
+WITHOUT_BUDGET = ("converter-linear", "llava", "pool", "blind", *CLOSED_FORM)
 FOLDS = 5
 
 Key = tuple[str, int]  # A method and its token budget.
@@ -68,9 +65,9 @@ class Comparison:
             for budget in ([self.main_budget] if method in WITHOUT_BUDGET else self.budgets)
         ]
         for key in self.keys:
-            _spec(experiment, *key)
-        self.lookup = Lookup(experiment) if experiment.language else None
-        self.baseline = _load_baseline(experiment) if settings.baseline else None
+            checked_source(experiment, _spec(experiment, *key))
+        self.lookup = Lookup(experiment) if experiment.language and not pairs.has_conversations else None
+        self.baseline = open_baseline(experiment) if settings.baseline else None
         self.folds = _folds(experiment)
         self.trials: dict[Key, list[Trial]] = {}
         self.fold_trials: dict[Key, list[Trial]] = {}
@@ -78,7 +75,10 @@ class Comparison:
     def _methods(self) -> list[str]:
         experiment, methods = self.experiment, self.experiment.settings.methods
         if experiment.language:
-            return [method for method in dict.fromkeys(methods or STRATEGIES) if method != "lookup"]
+            blind = ["blind"] if experiment.pairs.has_conversations else []
+            return [
+                method for method in dict.fromkeys([*(methods or STRATEGIES), *blind]) if method != "lookup"
+            ]
         zero_shot = ["zero-shot"] if experiment.is_aligned_pair else []
         return list(dict.fromkeys([*(methods or (*STRATEGIES, *CONTROLS)), *zero_shot]))
 
@@ -99,11 +99,15 @@ class Comparison:
     def _train_method(self, folder: Path, method: str, budget: int) -> None:
         settings, spec = self.experiment.settings, _spec(self.experiment, method, budget)
         name = f"{method}-tokens{spec.num_tokens}"
-        rate = search_learning_rate(self.experiment, spec, folder / "trials", name)
+        rates: dict[Experiment, float | None] = {}
 
         def trained(experiment: Experiment, seed: int, label: str, place: Path | None = None) -> Trial:
             place = place or folder / "trials" / f"{name}-{label.replace(' ', '')}"
-            trial = run_trial(experiment, _spec(experiment, method, budget), seed, place, rate)
+            own_spec = _spec(experiment, method, budget)
+            if experiment not in rates:  # Each fold searches on its own validation split.
+                searched = name if experiment is self.experiment else place.name
+                rates[experiment] = search_learning_rate(experiment, own_spec, folder / "trials", searched)
+            trial = run_trial(experiment, own_spec, seed, place, rates[experiment])
             validation = (
                 f", validation {trial.record['validation']:.2f}" if "validation" in trial.record else ""
             )
@@ -136,10 +140,9 @@ class Comparison:
             runs[budget][method] = [pool_folds(seeds[0], in_folds)] if self.folds else seeds
         if self.baseline:
             main = runs[self.main_budget]
-            own, *in_folds = (_score_baseline(self.baseline, each) for each in (self.experiment, *self.folds))
-            main["baseline" if "zero-shot" in main else "zero-shot"] = [
-                pool_folds(own, in_folds) if in_folds else own
-            ]
+            own, *in_folds = map(self.baseline.run, (self.experiment, *self.folds))
+            name = "zero-shot" if self.baseline.is_zero_shot and "zero-shot" not in main else "baseline"
+            main[name] = [pool_folds(own, in_folds) if in_folds else own]
         return runs
 
 
@@ -173,30 +176,3 @@ def _folds(experiment: Experiment) -> list[Experiment]:
         f"The test split has only {len(pairs.split('test'))} items, so {FOLDS} folds take the place of seeds."
     )
     return parts
-
-
-def _load_baseline(experiment: Experiment) -> RetrievalModel:
-    settings, pairs = experiment.settings, experiment.pairs
-    if experiment.language:
-        raise ModalignError("--baseline scores retrieval, so it has no place in a comparison of captions.")
-    model = load(str(settings.baseline), precision=settings.precision, device=str(experiment.device))
-    if not isinstance(model, RetrievalModel) or set(model.spec.media) != set(pairs.modalities):
-        raise ModalignError(
-            f"The baseline must embed what the data has, which is {' and '.join(pairs.modalities)}, "
-            f"but {settings.baseline} is {model}."
-        )
-    tested = pairs.items if "test" in pairs.carved else pairs.split("test")
-    if seen := len(tested) - len(unseen_by(model.folder, tested, ("train", "val"))):
-        raise ModalignError(
-            f"The baseline {settings.baseline} has seen {seen:,} of the items that may be tested on."
-        )
-    model.load_towers()
-    check_readable(model.encoder("text"), experiment.captions, "the captions")
-    return model
-
-
-def _score_baseline(model: RetrievalModel, experiment: Experiment) -> Run:
-    encoders = {modality: model.encoder(modality) for modality in model.spec.encoders}
-    test = FeatureDataset.encode(experiment.pairs.split("test"), encoders, model.device)
-    untrained = Trial(model, {"seed": experiment.settings.seed, "seconds": 0.0, "curve": []})
-    return Run(untrained, test, score(model, test), measure_costs(model, test))

@@ -6,13 +6,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from modalign.comparison.charts import curve_charts, method_colours, sweep_charts
-from modalign.comparison.verdict import METRIC_NAMES, Results
+from modalign.comparison.verdict import LOWER_IS_BETTER, METRIC_NAMES, Results
 from modalign.datasets import Item, Media
 from modalign.pages import media_uri, render
 from modalign.storage import write_text
 
-METRIC_DIGITS = {"mean_recall": 1, "cider": 1, "bleu4": 1, "loss": 3}
-PICTURE_PIXELS = {"mean_recall": 160, "cider": 400}
+METRIC_DIGITS = {"mean_recall": 1, "accuracy": 1, "wer": 1, "cider": 1, "bleu4": 1, "loss": 3}
+THUMBNAIL_PIXELS, PICTURE_PIXELS = 160, 400
 DESCRIPTIONS = {
     "converter": "projects each region on its own.",
     "perceiver": "lets latents attend to all tokens.",
@@ -21,6 +21,8 @@ DESCRIPTIONS = {
     "cca": "is a control that is solved in closed form.",
     "zero-shot": "is an aligned model as it is, with no training.",
     "baseline": "is the model that --baseline names, with no training.",
+    "blind": "is a control: the same model, trained and asked with no picture or sound.",
+    "llava": "is the converter in LLaVA's shape, with every token, and stands outside the verdict.",
     "lookup": "is a control: of the nearest training captions, the one that agrees most with the rest.",
     "converter+cca": "has the closed-form map beside its tokens, and stands outside the verdict.",
     "perceiver+cca": "has the closed-form map beside its tokens, and stands outside the verdict.",
@@ -39,11 +41,12 @@ class QueryExample:
 
 @dataclass(frozen=True)
 class CaptionExample:
-    """A test item and what each method wrote for it."""
+    """A test item and what each method wrote for it, or answered to its first `question`."""
 
     item: Item
     captions: dict[str, str]
     nearest_words: list[list[str]]  # For each of the converter's tokens.
+    question: str = ""
 
 
 def write_report(
@@ -55,7 +58,9 @@ def write_report(
 
     def packed(media: Media, modality: str) -> str | None:
         if id(media) not in uris:  # The methods mostly find the same items.
-            uris[id(media)] = media_uri(media, modality, PICTURE_PIXELS[results["metric"]])
+            uris[id(media)] = media_uri(
+                media, modality, THUMBNAIL_PIXELS if results["metric"] == "mean_recall" else PICTURE_PIXELS
+            )
         return uris[id(media)]
 
     page = render(
@@ -72,6 +77,7 @@ def write_report(
         descriptions=DESCRIPTIONS,
         metric_names=METRIC_NAMES,
         metric_digits=METRIC_DIGITS,
+        lower_metrics=LOWER_IS_BETTER,
         packed=packed,
     )
     # A file name that is not valid UTF-8 must not cost the whole report.

@@ -19,10 +19,11 @@ from modalign.features.dataset import FeatureDataset
 from modalign.hardware import describe_hardware
 from modalign.models.model import Model
 from modalign.settings import Settings, flag, resolve_settings
-from modalign.training.evaluation import Scores, recall_scores
 from modalign.training.experiment import Experiment
+from modalign.training.scores import Scores, recall_scores
 from modalign.training.trial import Trial
 
+METRIC_OF_TASK = {"caption": "cider", "transcript": "wer", "answer": "accuracy"}
 TIMED_ITEMS = 32
 TIMED_REPEATS = 5
 
@@ -86,7 +87,7 @@ def assemble_results(
     folder: Path,
 ) -> Results:
     settings, pairs, language = experiment.settings, experiment.pairs, experiment.language
-    metric = "cider" if language else "mean_recall"
+    metric = METRIC_OF_TASK[language.task] if language else "mean_recall"
 
     def table(by_method: dict[str, list[Run]]) -> Results:
         rows = {method: _method_row(seeds) for method, seeds in by_method.items()}
@@ -101,6 +102,7 @@ def assemble_results(
     views = list(next(iter(main["methods"].values()))["by_view"])
     towers = {modality: spec.name for modality, spec in experiment.encoder_specs.items()}
     galleries = [each.dataset("test") for each in folds or [experiment]]
+    tested = [len(each.pairs.split("test")) for each in folds or [experiment]]
     recipe = experiment.main_recipe()
     results: Results = {
         "objective": settings.objective,
@@ -108,12 +110,10 @@ def assemble_results(
         "view": views[0],
         "views": views,
         "start": None if language else experiment.start,
-        "chance": None
-        if language
-        else fmean([chance_recall(each.positives) for each in galleries], [*map(len, galleries)]),
-        "gallery": round(fmean(map(len, galleries))),
+        "chance": None if language else fmean([chance_recall(each.positives) for each in galleries], tested),
+        "gallery": round(fmean(tested)),
         "folds": len(folds),
-        "tested": sum(map(len, galleries)),
+        "tested": sum(tested),
         "seeds": list(range(settings.seed, settings.seed + (1 if folds else settings.seeds))),
         "command": repeat_command(settings),
         "folder": str(folder),
@@ -165,6 +165,7 @@ def _method_row(runs: list[Run]) -> Results:
         **runs[0].costs,
         "inference_ms": min(run.costs["inference_ms"] for run in runs),
         "train_seconds": fmean(record["seconds"] for record in records),
+        "validated_on": "loss" if not records[0].get("higher_is_better", "cider" not in figures) else "score",
         "best_epoch": records[0].get("best_epoch"),
         "seeds": [{"seed": run.trial.record["seed"], **run.scores.figures} for run in runs],
         # The lookup control's curve is of recall, and has no place among curves of a loss.
@@ -192,7 +193,7 @@ def _differences(runs: dict[str, list[Run]], metric: str) -> Results:
     table = {}
     for first, second, rival in pairs:
         row = {"first": first, "second": second, "metric": metric, **_gap(statistics[first], rival, metric)}
-        if others := [name for name in ("bleu4", "loss") if name in rival[0]]:
+        if others := [name for name in ("cider", "bleu4", "loss") if name in rival[0] and name != metric]:
             row["others"] = {name: _gap(statistics[first], rival, name) for name in others}
         table[f"{first}-{second}"] = row
     return table

@@ -7,39 +7,50 @@ from modalign.pages.rendering import number
 
 Results = dict[str, Any]  # The content of results.json.
 
-METRIC_NAMES = {"mean_recall": "mean recall", "cider": "CIDEr-D", "bleu4": "BLEU-4", "loss": "held-out loss"}
+METRIC_NAMES = {
+    "mean_recall": "mean recall",
+    "accuracy": "accuracy",
+    "wer": "word error rate",
+    "cider": "CIDEr-D",
+    "bleu4": "BLEU-4",
+    "loss": "held-out loss",
+}
+LOWER_IS_BETTER = ("wer", "loss")
 BASELINES = {
     "pool": "the pool control",
     "cca": "the cca control",
+    "blind": "the blind control",
     "lookup": "the lookup control",
     "baseline": "the untrained baseline",
     "wrong_media": "the same model given the wrong input",
     "zero-shot": "the zero-shot model",
 }
 BESIDE_CCA = "+cca"  # Ends the name of a strategy that has the closed-form map running beside it.
+OUTSIDE_VERDICT = ("converter-linear", "llava")  # They show a shape, and are no contenders.
 SMALL_TEST_SPLIT = 200
 PARAMETER_TOLERANCE = 0.1
 
 
 def recommend(results: Results) -> tuple[str, str]:
-    """The cheapest method that is not measurably below the best, and a sentence with the reason and cost."""
+    """The cheapest method that is as good as the best, and a sentence with the reason and cost."""
     methods, metric = results["methods"], results["metric"]
-    best = max(methods, key=lambda name: methods[name][metric])
-    as_good = [name for name in methods if name == best or not _measurably_apart(results, name, best)]
-    chosen = min(as_good, key=lambda name: (methods[name]["train_seconds"], -methods[name][metric]))
+    ranked = _best_first(results)
+    best = ranked[0]
+    as_good = [name for name in ranked if name == best or not _measurably_apart(results, name, best)]
+    chosen = min(as_good, key=lambda name: methods[name]["train_seconds"])
 
     def standing(name: str) -> str:
         return f"{name}'s {number(methods[name][metric])}"
 
     score = f"its {METRIC_NAMES[metric]} of {number(methods[chosen][metric])}"
-    rest = sorted(set(methods) - {chosen}, key=lambda name: (-methods[name][metric], name))
+    rest = ranked[1:]
     if chosen != best:
-        reason = f"{score} is not measurably below {standing(best)}, and it is the cheapest such method"
+        reason = f"{score} is not measurably worse than {standing(best)}, and it is the cheapest such method"
     elif len(as_good) > 1:
-        reason = f"{score} is the highest, and the methods that come as close as the test can tell cost more"
+        reason = f"{score} is the best, and the methods that come as close as the test can tell cost more"
     else:
         reason = (
-            f"{score} is measurably above {standing(rest[0])}, the next best"
+            f"{score} is measurably better than {standing(rest[0])}, the next best"
             if rest
             else f"{score} is the only one"
         )
@@ -54,6 +65,15 @@ def recommend(results: Results) -> tuple[str, str]:
     )
     parameters = f" and has {number(row['parameters'], 0)} parameters" if row["parameters"] else ""
     return chosen, f"Use {chosen}{kind}: {reason}; it {training}{parameters}."
+
+
+def _best_first(results: Results) -> list[str]:
+    methods, metric = results["methods"], results["metric"]
+    return sorted(methods, key=lambda name: -_sign(metric) * methods[name][metric])
+
+
+def _sign(metric: str) -> int:
+    return -1 if metric in LOWER_IS_BETTER else 1
 
 
 def _measurably_apart(results: Results, first: str, second: str) -> bool:
@@ -71,13 +91,17 @@ def verdict(results: Results) -> str:
     scores = {name: row[metric] for name, row in methods.items()}
     gap = results["differences"].get("converter-perceiver")
     if gap is None:
-        best = max(scores, key=lambda name: scores[name])
+        best = _best_first(results)[0]
         return (
-            "This run does not set the converter against the perceiver; its highest "
+            "This run does not set the converter against the perceiver; its best "
             f"{METRIC_NAMES[metric]} is {number(scores[best])}, from {best}."
         )
-    ahead, behind = ("converter", "perceiver") if gap["difference"] >= 0 else ("perceiver", "converter")
-    low, high = sorted(bound if ahead == "converter" else -bound for bound in gap["interval"])
+    ahead, behind = (
+        ("converter", "perceiver") if _sign(metric) * gap["difference"] >= 0 else ("perceiver", "converter")
+    )
+    low, high = sorted(
+        _sign(metric) * (bound if ahead == "converter" else -bound) for bound in gap["interval"]
+    )
     # An end that rounds to zero would hide which side of zero it is on.
     digits = 1 if abs(low) >= 0.05 else 2
     lead = number(abs(gap["difference"]), digits)
@@ -111,12 +135,7 @@ def _relative_cost(row: Results, other: Results) -> str:
 
 def _weak_strategies(results: Results) -> Iterator[str]:
     metric, chance = results["metric"], results["chance"]
-    # The linear converter is there to show a size, not as a contender.
-    strategies = {
-        name: row
-        for name, row in results["methods"].items()
-        if name not in (*BASELINES, "converter-linear") and not name.endswith(BESIDE_CCA)
-    }
+    strategies = _contenders(results)
     if chance is not None and (
         names := [name for name, row in strategies.items() if row["intervals"][metric][0] <= chance]
     ):
@@ -126,6 +145,7 @@ def _weak_strategies(results: Results) -> Iterator[str]:
             subject = f"The {_listed(names)} {'does' if len(names) == 1 else 'do'}"
             meaning = {
                 "wrong_media": "the captions owe nothing measurable to the input",
+                "blind": "the answers owe nothing measurable to the input",
                 "lookup": "writing captions has shown no gain over copying a training caption",
                 **dict.fromkeys(
                     ("zero-shot", "baseline"), "training has shown no gain over that model as it is"
@@ -139,20 +159,30 @@ def _weak_strategies(results: Results) -> Iterator[str]:
 
 def _fails_to_beat(results: Results, name: str, baseline: str) -> bool:
     gap = results["differences"].get(f"{name}-{baseline}")
-    return gap is not None and not (gap["measurable"] and gap["difference"] > 0)
+    return gap is not None and not (gap["measurable"] and _sign(results["metric"]) * gap["difference"] > 0)
 
 
 def _unequal_budgets(results: Results) -> Iterator[str]:
     for point in results["sweep"] or [results]:
-        converter, perceiver = (point["methods"].get(name) for name in ("converter", "perceiver"))
-        if not (converter and perceiver):
-            continue
-        for key, tolerance in (("tokens", 0), ("parameters", PARAMETER_TOLERANCE)):
-            if abs(converter[key] - perceiver[key]) > tolerance * max(converter[key], perceiver[key]):
-                yield (
-                    f"The budgets are not equal: the converter has {number(converter[key], 0)} {key} "
-                    f"and the perceiver {number(perceiver[key], 0)}."
-                )
+        contenders = _contenders(point)
+        rival = "perceiver" if "perceiver" in contenders else next(iter(contenders), "")
+        for name, row in contenders.items():
+            for key, tolerance in (("tokens", 0), ("parameters", PARAMETER_TOLERANCE)):
+                own, other = row[key], contenders[rival][key]
+                if abs(own - other) > tolerance * max(own, other):
+                    yield (
+                        f"The budgets are not equal: the {name} has {number(own, 0)} {key} "
+                        f"and the {rival} {number(other, 0)}."
+                    )
+
+
+def _contenders(table: Results) -> Results:
+    others = (*BASELINES, *OUTSIDE_VERDICT)
+    return {
+        name: row
+        for name, row in table["methods"].items()
+        if name not in others and not name.endswith(BESIDE_CCA)
+    }
 
 
 def _limits_of_the_test(results: Results) -> Iterator[str]:

@@ -10,7 +10,7 @@ from modalign.encoders import Tokens
 from modalign.encoders.text import TokenizingEncoder
 from modalign.explanation.words import WORD, places_of
 from modalign.fusion import Converter
-from modalign.fusion.regions import average_regions, share_budget
+from modalign.fusion.regions import share_budget, stack_regions
 from modalign.models.connector import Encoded
 from modalign.models.model import RetrievalModel
 from modalign.models.rerankers import LateInteraction
@@ -44,7 +44,14 @@ def regions_of(converter: Converter, media: Mapping[str, Encoded]) -> Tensor:
     """[K, N]: the share of each of the encoders' tokens, end to end, in each of the converter's."""
     inputs = [one_hot(encoded.tokens) for encoded in media.values()]
     if converter.num_tokens:
-        inputs = list(map(average_regions, inputs, share_budget(converter.num_tokens, len(inputs))))
+        shares = share_budget(converter.num_tokens, len(inputs))
+        stacked = (
+            stack_regions(tokens, share, converter.stack)
+            for tokens, share in zip(inputs, shares, strict=True)
+        )
+        inputs = [
+            each.with_values(each.values.unflatten(-1, (converter.stack, -1)).mean(-2)) for each in stacked
+        ]
     return torch.block_diag(*(tokens.values[0] for tokens in inputs))
 
 

@@ -15,6 +15,9 @@ class Fusion(nn.Module):
     `forward` gets one or more of the modalities of `input_dims`, and must ignore masked tokens.
     """
 
+    normalised_prefix = True
+    """Whether each token is normalised on its way into a language model."""
+
     def __init__(self, input_dims: Mapping[str, int], output_dim: int, num_tokens: int | None = None) -> None:
         super().__init__()
         if num_tokens is not None and num_tokens < 1:

@@ -20,7 +20,7 @@ class Converter(Fusion):
     Args:
         hidden_dim: The width of the MLP. With 0, the projection is one linear map.
         stack: Into how many parts a region is cut, to be laid side by side. With 1, it is averaged whole.
-        skip: Whether a linear path runs beside the MLP, which then begins at zero.
+        skip: Whether a linear path from the region's mean runs beside the MLP, which then begins at zero.
     """
 
     def __init__(
@@ -29,22 +29,23 @@ class Converter(Fusion):
         output_dim: int,
         num_tokens: int | None = None,
         hidden_dim: int = 512,
-        stack: int = 1,
+        stack: int = 4,
         skip: bool = True,
     ) -> None:
         super().__init__(input_dims, output_dim, num_tokens)
-        if stack < 1 or (stack > 1 and not num_tokens):
-            raise ModalignError(
-                "A converter's stack must be at least 1 and, above that, needs a token budget."
-            )
-        self.stack = stack
+        if stack < 1:
+            raise ModalignError(f"A converter's stack must be at least 1, not {stack}.")
+        self.stack = stack if num_tokens else 1
         self.projections = nn.ModuleDict(
-            {name: _projection(stack * width, hidden_dim, output_dim) for name, width in input_dims.items()}
+            {
+                name: _projection(self.stack * width, hidden_dim, output_dim)
+                for name, width in input_dims.items()
+            }
         )
         self.skips = nn.ModuleDict()
         if skip and hidden_dim:
             for name, width in input_dims.items():
-                self.skips[name] = Skip(width, output_dim, stack)
+                self.skips[name] = Skip(width, output_dim)
                 for parameter in self.projections.get_submodule(f"{name}.2").parameters():
                     nn.init.zeros_(parameter)
 
@@ -57,12 +58,16 @@ class Converter(Fusion):
             regions = stack_regions(tokens, share, self.stack) if self.num_tokens else tokens
             values = self.projections[name](regions.values)
             if name in self.skips:
-                values = values + self.skips[name](regions)
+                means = regions.values.unflatten(-1, (self.stack, -1)).mean(-2)
+                values = values + self.skips[name](regions.with_values(means))
             projected.append(Tokens(values, regions.mask))
         return Tokens.join(projected)
 
     def condense(self, modality: str, tokens: Tokens) -> Tokens:
-        return average_regions(tokens, self.num_tokens, self.stack) if self.num_tokens else tokens
+        if not self.num_tokens:
+            return tokens
+        # A class token stays apart even where one token will hold all, so the layout stays true.
+        return average_regions(tokens, max(self.num_tokens, 1 + bool(tokens.layout.leading)), self.stack)
 
 
 @register_fusion("converter-linear")
@@ -71,6 +76,16 @@ class LinearConverter(Converter):
 
     def __init__(self, input_dims: Mapping[str, int], output_dim: int, num_tokens: int | None = None) -> None:
         super().__init__(input_dims, output_dim, num_tokens, hidden_dim=0, stack=1)
+
+
+@register_fusion("llava")
+class LlavaProjector(Converter):
+    """The converter in LLaVA's shape, which transformers can load: every token, through one MLP."""
+
+    normalised_prefix = False
+
+    def __init__(self, input_dims: Mapping[str, int], output_dim: int, num_tokens: int | None = None) -> None:
+        super().__init__(input_dims, output_dim, None, hidden_dim=output_dim, stack=1, skip=False)
 
 
 def _projection(width: int, hidden_dim: int, output_dim: int) -> nn.Module:

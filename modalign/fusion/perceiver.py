@@ -40,7 +40,7 @@ class Perceiver(Fusion):
         layers: int = 2,
         heads: int = 3,
         anchored: bool = True,
-        grid: int = 8,
+        grid: int = 0,
     ) -> None:
         super().__init__(input_dims, output_dim, num_tokens)
         if min(width, layers, heads, grid + 1) < 1:

@@ -1,11 +1,14 @@
 """Dividing an input into regions of its grid, or stretches of its time, and averaging their tokens."""
 
 import math
+from collections.abc import Mapping
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from modalign.encoders import Layout, Tokens
+from modalign.fusion.base import Fusion
 
 CLASS_TOKEN_GAIN = 4.0
 
@@ -24,8 +27,8 @@ def average_regions(tokens: Tokens, budget: int, parts: int = 1) -> Tokens:
     layout = tokens.layout
     if layout.grid and parts == 1 and layout.count == budget:
         return tokens
-    own_place = bool(layout.leading) and budget > 1
-    cells = budget - own_place
+    keeps_class_token = bool(layout.leading) and budget > 1
+    cells = budget - keeps_class_token
     mask = tokens.mask[:, layout.leading :]
     if layout.grid:
         members = _grid_regions(*layout.grid, cells, parts).to(mask.device) & mask[:, None]
@@ -37,8 +40,10 @@ def average_regions(tokens: Tokens, budget: int, parts: int = 1) -> Tokens:
     means = weights.to(tokens.values.dtype) @ tokens.values[:, layout.leading :]
     if layout.leading:
         first = tokens.values[:, :1].to(means.dtype)
-        means = torch.cat([first, means], 1) if own_place else (first + means) / 2
-    return Tokens(means, tokens.mask.any(1, keepdim=True).expand(-1, means.shape[1]), Layout(int(own_place)))
+        means = torch.cat([first, means], 1) if keeps_class_token else (first + means) / 2
+    return Tokens(
+        means, tokens.mask.any(1, keepdim=True).expand(-1, means.shape[1]), Layout(int(keeps_class_token))
+    )
 
 
 def stack_regions(tokens: Tokens, budget: int, parts: int) -> Tokens:
@@ -71,21 +76,47 @@ def shrink_grid(tokens: Tokens, side: int) -> Tokens:
     )
 
 
+def frames_per_token(layout: Layout, token_rate: float) -> int:
+    return max(round((layout.rate or 0) / token_rate), 1)
+
+
+def fuse_at_rate(fusion: Fusion, inputs: Mapping[str, Tokens], token_rate: float) -> Tokens:
+    """About `token_rate` tokens a second for each sequence in time, and the usual budget for anything else.
+
+    The fusion reads one window at a time, as long as its budget lasts at that rate. So every fusion gives
+    equally many tokens: a converter stacks neighbouring frames, and a perceiver attends within the window.
+    """
+    untimed = {name: tokens for name, tokens in inputs.items() if not tokens.layout.rate}
+    parts = [fusion(untimed)] if untimed else []
+    for name, tokens in fusion.in_order(inputs).items():
+        if name in untimed:
+            continue
+        values, mask = (side[:, tokens.layout.leading :] for side in tokens)
+        stride = frames_per_token(tokens.layout, token_rate)
+        window, length = stride * (fusion.num_tokens or 1), mask.shape[1]
+        # Zeros fill up the last window, alike for a clip alone and in a batch.
+        filled = F.pad(values * mask[..., None], (0, 0, 0, (length + window - 1) // window * window - length))
+        fused = fusion({name: Tokens.unmasked(filled.reshape(-1, window, values.shape[-1]))}).values
+        kept = mask[:, ::stride]
+        parts.append(Tokens(fused.reshape(mask.shape[0], -1, fused.shape[-1])[:, : kept.shape[1]], kept))
+    return Tokens.join(parts)
+
+
 class Skip(nn.Module):
-    """A linear path from each region to its own output token. It is small at first.
+    """A linear path from each region to its own output token.
 
     A class token has weights of its own, and a gain, since it says as much as all regions together.
     """
 
-    def __init__(self, width: int, output_dim: int, parts: int = 1) -> None:
+    def __init__(self, width: int, output_dim: int) -> None:
         super().__init__()
-        self.regions = nn.Linear(parts * width, output_dim)
+        self.regions = nn.Linear(width, output_dim)
         self.class_token = nn.Linear(width, output_dim)
 
     def forward(self, regions: Tokens) -> Tensor:
-        """Tokens [B, K, parts * D] -> [B, K, output_dim]."""
+        """Tokens [B, K, D] -> [B, K, output_dim]."""
         first, rest = regions.values.tensor_split([min(regions.layout.leading, 1)], 1)
-        own = CLASS_TOKEN_GAIN * self.class_token(first[..., : self.class_token.in_features])
+        own = CLASS_TOKEN_GAIN * self.class_token(first)
         return torch.cat([own, self.regions(rest)], 1)
 
 

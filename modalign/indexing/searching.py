@@ -14,7 +14,7 @@ from modalign.datasets import as_media, modality_of
 from modalign.datasets.media import is_number, split_clip
 from modalign.datasets.messages import printable
 from modalign.datasets.modality import as_list, detect_modality
-from modalign.errors import ModalignError
+from modalign.errors import BadArgument, ModalignError
 from modalign.indexing.model import (
     SHORTLIST,
     ModelSource,
@@ -114,7 +114,7 @@ class Index:
             html: Also write a page of thumbnails and players to this file, for one query.
         """
         if not isinstance(top, Integral) or top < 1:
-            raise ModalignError(f"--top must be a whole number of at least 1, not {top!r}.")
+            raise BadArgument("top", f"must be a whole number of at least 1, not {top!r}")
         is_many = _is_many(query)
         queries = [_read_query(each) for each in (query if is_many else [query])]
         if html is not None and len(queries) != 1:

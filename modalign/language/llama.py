@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from modalign.kernels import FrozenLinear
 from modalign.language.adapters import Adapters
 
 MODEL_TYPES = ("llama", "mistral", "qwen2", "qwen3")
@@ -23,36 +24,6 @@ SOFTMAX_BLOCK = 32  # torch's softmax takes twice as long on rows whose length i
 
 # A layer's index, queries [T, H, E], keys and values [T, G, E] in; [T, H * E] out.
 Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]
-
-
-class FrozenLinear:
-    """A constant linear map. oneDNN would otherwise lay its weight out again for every product."""
-
-    def __init__(self, weight: Tensor, bias: Tensor | None = None) -> None:
-        self.bias = bias
-        self.weight = weight
-        if _onednn_computes(weight.dtype):
-            self.weight = torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), 512)
-
-    def __call__(self, inputs: Tensor) -> Tensor:
-        if self.weight.is_mkldnn:
-            return torch.ops.mkldnn._linear_pointwise(inputs, self.weight, self.bias, "none", [], "")
-        return functional.linear(inputs, self.weight, self.bias)
-
-    @cached_property
-    def transposed(self) -> "FrozenLinear":
-        return FrozenLinear(self.weight.to_dense().T)
-
-
-def _onednn_computes(dtype: torch.dtype) -> bool:
-    return (
-        torch.backends.mkldnn.is_available()
-        and torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
-        and (
-            dtype == torch.float32
-            or (dtype == torch.bfloat16 and torch.ops.mkldnn._is_mkldnn_bf16_supported())
-        )
-    )
 
 
 class _AdaptedProduct(torch.autograd.Function):

@@ -112,8 +112,8 @@ def _pretrained(
             "chat_template": tokenizer.get_chat_template() if has_template else None,
         }
     else:  # A stored model reads its inputs as it did in training.
-        conventions = {key: saved.get(key) for key in ("input_scale", "chat_template")}
-    scale, template = conventions.values()
+        conventions = {key: saved.get(key) for key in ("input_scale", "chat_template", "stock_search")}
+    scale, template = conventions["input_scale"], conventions["chat_template"]
     if not isinstance(scale, int | float | None) or not isinstance(template, str | None):
         raise ModalignError("The saved language model settings have a damaged input_scale or chat_template.")
     accelerate(model)

@@ -15,6 +15,7 @@ from torch.nn import functional
 
 from modalign.encoders.tokens import Tokens
 from modalign.errors import ModalignError
+from modalign.kernels import weight_state
 from modalign.language import probes
 from modalign.language.adapters import Adapters
 from modalign.language.generation import Beam, Candidate, Decoder, TransformersDecoder, beam_search
@@ -411,7 +412,9 @@ class LanguageModel(nn.Module):
     ) -> list[list[int]]:
         """The ids of the best reply to each prompt."""
         request = prefix, prompts, beams, max_new_tokens, length_penalty
-        if not options and (found := self._search(*request)) is not None:
+        # Our search rounds differently in bfloat16, so a model stored without it keeps transformers' own.
+        own_search = not (options or self._settings.get("stock_search"))
+        if own_search and (found := self._search(*request)) is not None:
             return [finished[0].ids for finished in found]
         return [rows[0] for rows in self._generate(*request, 1, **options)]
 
@@ -494,9 +497,7 @@ class LanguageModel(nn.Module):
             self._llama = None
             return None
         state = [
-            (weight.data_ptr(), 0 if weight.is_inference() else weight._version)
-            for name, weight in self.model.named_parameters()
-            if "lora_" not in name
+            weight_state(weight) for name, weight in self.model.named_parameters() if "lora_" not in name
         ]
         if self._llama is None or self._llama[0] != state:
             with torch.inference_mode(False):

@@ -1,17 +1,16 @@
 """What both networks begin with: cached features in, fused tokens out."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
-import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from modalign.encoders import Tokens
 from modalign.errors import ModalignError
 from modalign.features.dataset import Chunk, summarise
-from modalign.fusion import Fusion
+from modalign.fusion import Fusion, Standardise
 from modalign.fusion.base import FUSIONS
+from modalign.fusion.regions import fuse_at_rate
 from modalign.models.spec import CLOSED_FORM, ModelSpec
 
 
@@ -20,6 +19,11 @@ class Loss(NamedTuple):
 
     total: Tensor
     count: Tensor | float = 1.0  # type: ignore[assignment]
+
+
+def mean_loss(losses: Iterable[Loss]) -> float:
+    totals, counts = zip(*losses, strict=True)
+    return float(sum(totals)) / max(float(sum(counts)), 1.0)
 
 
 class Encoded(NamedTuple):
@@ -38,6 +42,7 @@ class Connector(nn.Module):
 
     def __init__(self, spec: ModelSpec, dropout: float = 0.0) -> None:
         super().__init__()
+        self.token_rate = spec.token_rate
         self.towers: Any = nn.ModuleDict()
         self.fusion = None if spec.fusion in CLOSED_FORM else build_fusion(spec)
         self.token_norms = nn.ModuleDict(
@@ -65,6 +70,8 @@ class Connector(nn.Module):
         """{modality: Tokens [B, N, D]} -> Tokens [B, K, output_dim]."""
         if self.fusion is None:
             raise ModalignError("A cca or zero-shot model has no fusion module, and so gives no tokens.")
+        if self.token_rate:
+            return fuse_at_rate(self.fusion, self.standardise(media), self.token_rate)
         return self.fusion(self.standardise(media))
 
     def output_tokens(self, media: Mapping[str, Encoded]) -> Tokens:
@@ -80,36 +87,6 @@ class Connector(nn.Module):
     def learning_towers(self) -> tuple[str, ...]:
         """The names, as parts of this network, of the towers that have weights to train."""
         return tuple(f"towers.{name}" for name, tower in self.towers.items() if has_trainable_weights(tower))
-
-
-class Standardise(nn.Module):
-    """Subtracts the training mean and divides by the training deviation, channel by channel.
-
-    In training it also drops channels, the same ones for all tokens of an item, in the same pass.
-    """
-
-    def __init__(self, width: int, dropout: float = 0.0) -> None:
-        super().__init__()
-        self.dropout = dropout
-        self.mean = nn.Buffer(torch.zeros(width))
-        self.scale = nn.Buffer(torch.ones(width))
-
-    def fit(self, samples: Tensor) -> None:
-        """Take the statistics of `samples` [n, D]."""
-        deviation, mean = torch.std_mean(samples.float(), 0, correction=0)
-        self.mean.copy_(mean)
-        # The floor keeps a channel that hardly varied in training from swamping the others later.
-        self.scale.copy_(1 / deviation.clamp(min=max(0.1 * float(deviation.mean()), 1e-4)))
-
-    def forward(self, values: Tensor) -> Tensor:
-        """[B, ..., D] -> the same, in the autocast dtype if there is one."""
-        kind = values.device.type
-        dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else torch.float32
-        scale: Tensor = self.scale
-        if self.training and self.dropout:
-            scale = F.dropout(scale.expand(len(values), *[1] * (values.dim() - 2), -1), self.dropout)
-        centred = values.to(dtype) - self.mean.to(dtype)
-        return centred.mul_(scale.to(dtype))
 
 
 def build_fusion(spec: ModelSpec) -> Fusion:

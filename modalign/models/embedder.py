@@ -13,7 +13,8 @@ from modalign import distributed
 from modalign.encoders import Tokens
 from modalign.encoders.layers import masked_softmax
 from modalign.features.dataset import Chunk, PairBatch, in_order, modalities_of
-from modalign.models.connector import Connector, Encoded, Loss, Standardise, feed_forward
+from modalign.fusion import Standardise
+from modalign.models.connector import Connector, Encoded, Loss, feed_forward
 from modalign.models.rerankers import build_reranker
 from modalign.models.spec import ModelSpec
 

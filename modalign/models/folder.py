@@ -15,11 +15,19 @@ from modalign.models.migrations import migrate_config, migrate_weights
 from modalign.models.model import Model, RetrievalModel, build_model
 from modalign.models.spec import ModelSpec
 from modalign.models.weights import load_own_state, own_state, read_tensors, save_tower, write_tensors
-from modalign.storage import RUN_FILE, read_versioned, stored_version, write_versioned
+from modalign.storage import (
+    RUN_FILE,
+    claim_folder,
+    read_versioned,
+    stored_version,
+    write_text,
+    write_versioned,
+)
 from modalign.validation import validate
 
 CONFIG_FILE = "config.json"
 WEIGHTS_FILE = "model.safetensors"
+RECORD_PATTERNS = ("training.json", "seen-*.txt")
 QUERIES_FILE = "model-training-queries.safetensors"
 
 
@@ -75,6 +83,19 @@ def write_model(model: Model, folder: Path) -> None:
         save_tower(tower, folder, name)
     write_versioned(folder / CONFIG_FILE, "model", asdict(model.spec))
     model.folder = folder.resolve()
+
+
+def save_copy(model: Model, folder: Path) -> Path:
+    """The record of what it was trained on goes with it, so that `evaluate` still leaves that out."""
+    model.load_towers()
+    original = model.folder
+    with claim_folder(folder, CONFIG_FILE):
+        for record in (
+            (file for pattern in RECORD_PATTERNS for file in original.glob(pattern)) if original else ()
+        ):
+            write_text(folder / record.name, record.read_text(encoding="utf-8"))
+        write_model(model, folder)
+    return folder
 
 
 def fingerprint(model: Model) -> str:

@@ -13,7 +13,7 @@ from modalign.fusion.base import FUSIONS
 # What the two strategies were, in today's options.
 VERSION_1_FUSION_OPTIONS: dict[type, dict[str, Any]] = {
     Converter: {"stack": 1, "skip": False},
-    Perceiver: {"anchored": False, "grid": 0},
+    Perceiver: {"anchored": False},
 }
 
 
@@ -28,7 +28,7 @@ def version_1_fusion_options(name: str) -> dict[str, Any]:
 
 
 def migrate_config(config: dict[str, Any]) -> dict[str, Any]:
-    """Record as settings what version 1 always did: its crop, its layout and its fusions."""
+    """Record as settings what version 1 always did: its crop, its layout, its fusions and its decoding."""
     encoders = {
         modality: {
             **encoder,
@@ -40,13 +40,18 @@ def migrate_config(config: dict[str, Any]) -> dict[str, Any]:
         for modality, encoder in config["encoders"].items()
     }
     options = version_1_fusion_options(config["fusion"]) | config["fusion_options"]
+    if language := config["language"]:
+        config = {
+            **config,
+            "language": {**language, "settings": {**language["settings"], "stock_search": True}},
+        }
     return {**config, "encoders": encoders, "fusion_options": options}
 
 
 def migrate_weights(weights: dict[str, Tensor]) -> dict[str, Tensor]:
     migrated = {name.removeprefix("alignment."): tensor for name, tensor in weights.items()}
     if "prefix_norm.weight" in migrated:
-        migrated["prefix_offset"] = torch.zeros_like(migrated["prefix_norm.weight"])
+        migrated["prefix_norm.offset"] = torch.zeros_like(migrated["prefix_norm.weight"])
     return migrated
 
 

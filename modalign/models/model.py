@@ -9,17 +9,19 @@ import torch
 from torch import Tensor, nn
 
 from modalign.datasets import as_media, modality_of
+from modalign.datasets.conversations import Attachment, Turn, read_messages
 from modalign.datasets.modality import detect_modality
 from modalign.encoders import Encoder, Tokens
 from modalign.encoders.batching import as_list, chunks_within, length_buckets
 from modalign.encoders.loading import build_encoder
 from modalign.errors import ModalignError
+from modalign.features.conversations import number_media
 from modalign.hardware import compute_dtype
 from modalign.models.connector import Connector, Encoded
 from modalign.models.embedder import Embedder
 from modalign.models.spec import LANGUAGE_TOWER, LanguageSpec, ModelSpec
 from modalign.models.weights import load_tower
-from modalign.models.writer import Writer
+from modalign.models.writer import Writer, as_turns
 from modalign.progress import progress
 
 if TYPE_CHECKING:
@@ -119,6 +121,12 @@ class Model:
             rows.update(zip(group, run(**{kind: [raws[place] for place in group]}), strict=True))
         return [rows[place] for place in range(len(raws))]
 
+    def save(self, folder: str | Path) -> Path:
+        """Write the model as it now is to a new or empty folder, which `modalign.load` opens."""
+        from modalign.models.folder import save_copy
+
+        return save_copy(self, Path(folder).expanduser())
+
     @staticmethod
     def similarity(first: Any, second: Any) -> Tensor:
         """Cosines [n, m] of embeddings [n, E] and [m, E]."""
@@ -204,7 +212,7 @@ class RetrievalModel(Model):
 
 class TextModel(Model):
     network: Writer
-    when_missing = "This model retrieves, and cannot caption. Train one with --objective caption."
+    when_missing = "This model retrieves, and writes no text. Train one with the objective caption or answer."
 
     def __init__(self, spec: ModelSpec, device: torch.device, precision: str = "auto", dropout: float = 0.0):
         super().__init__(spec, Writer(spec, dropout), device, precision)
@@ -264,6 +272,61 @@ class TextModel(Model):
             beams,
             max_new_tokens,
             self.language.length_penalty,
+        )
+
+    def ask(self, question: str, *, files: Any = (), **inputs: Any) -> str:
+        """The answer to a question about `image=`, `audio=` or `files`, each one input or several.
+
+        Other keywords are those of `chat`.
+        """
+        if not isinstance(question, str):
+            raise ModalignError(f"The question must be a string, not {type(question).__name__}.")
+        attachments = self.map_files(
+            files,
+            lambda **group: [Attachment(name, as_media(raw)) for name, raws in group.items() for raw in raws],
+        )
+        for modality in [name for name in inputs if name in ("image", "audio", *self.spec.media)]:
+            attachments += [
+                Attachment(modality, as_media(raw)) for raw in as_list(inputs.pop(modality), modality)
+            ]
+        return self._reply([(Turn("user", (*attachments, question)),)], **inputs)[0]
+
+    def chat(self, messages: Any, **options: Any) -> Any:
+        """The assistant's next turn after `messages`, in transformers' form; or a list, for a list of chats.
+
+        `beams` and `max_new_tokens` default to the model's own. Other keywords go to transformers'
+        `generate`, such as `do_sample`, `temperature` and `streamer`.
+        """
+        several = (
+            isinstance(messages, list) and bool(messages) and all(isinstance(chat, list) for chat in messages)
+        )
+        replies = self._reply(
+            [read_messages(chat) for chat in (messages if several else [messages])], **options
+        )
+        return replies if several else replies[0]
+
+    @torch.no_grad()
+    def _reply(
+        self,
+        chats: Sequence[Sequence[Turn]],
+        beams: int | None = None,
+        max_new_tokens: int | None = None,
+        **options: Any,
+    ) -> list[str]:
+        attachments, conversations = number_media(chats)
+        rows: dict[int, Tensor] = {}
+        for modality in {part.modality: None for part in attachments}:
+            places = [place for place, part in enumerate(attachments) if part.modality == modality]
+            prefix = self.tokens(**{modality: [attachments[place].media for place in places]})
+            rows.update(zip(places, prefix.rows(), strict=True))
+        one_path = options.get("do_sample") or options.get("streamer") is not None
+        return self.language_model.reply(
+            Tokens.pad([rows[place] for place in range(len(rows))]) if rows else None,
+            as_turns(conversations),
+            options.pop("num_beams", (1 if one_path else self.language.beams) if beams is None else beams),
+            self.language.max_new_tokens if max_new_tokens is None else max_new_tokens,
+            options.pop("length_penalty", self.language.length_penalty),
+            **options,
         )
 
     @torch.no_grad()

@@ -12,8 +12,8 @@ from torch import Tensor, nn
 
 from modalign.encoders import Tokens
 from modalign.encoders.layers import attention, masked_softmax
-from modalign.fusion import Converter
-from modalign.models.connector import Encoded, Standardise, feed_forward
+from modalign.fusion import Converter, Standardise
+from modalign.models.connector import Encoded, feed_forward
 from modalign.models.spec import ModelSpec, RerankerKind
 
 WIDTH = 128

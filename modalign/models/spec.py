@@ -10,6 +10,7 @@ LANGUAGE_TOWER = "language"
 STRATEGIES = ("converter", "perceiver")
 
 Start = Literal["teacher", "cca", "aligned", "random"]
+Task = Literal["caption", "transcript", "answer"]
 RerankerKind = Literal["late-interaction", "matching"]
 Rule = Literal["cosine", "corrected", "reranked"]
 
@@ -29,6 +30,7 @@ class LanguageSpec:
     prompt: str | None = None
     beams: int = 1
     length_penalty: float = 1.0
+    task: Task = "caption"
 
 
 @dataclass(frozen=True)
@@ -44,6 +46,7 @@ class Scoring:
 class ModelSpec:
     """A model captions if it has `language`, and retrieves if it has none.
 
+    With a `token_rate`, sound gives that many tokens a second, `num_tokens` from each window.
     `word_dim` is the width of the head that reads a caption word by word; with 0 there is none.
     """
 
@@ -53,6 +56,7 @@ class ModelSpec:
     embedding_dim: int
     output_dim: int = 0
     num_tokens: int | None = None
+    token_rate: float = 0.0
     word_dim: int = 0
     fusion_options: dict[str, Any] = field(default_factory=dict)
     language: LanguageSpec | None = None

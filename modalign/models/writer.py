@@ -1,13 +1,15 @@
 """The network that writes text: a language model reads the fused tokens as if they were words."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
-import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 from modalign.encoders import Tokens
-from modalign.features.dataset import CaptionBatch
+from modalign.features.conversations import ConversationBatch, Turns
+from modalign.features.dataset import CaptionBatch, Chunk
+from modalign.fusion import PrefixScale
+from modalign.language.prompts import Turn
 from modalign.models.connector import Connector, Encoded, Loss
 from modalign.models.spec import LANGUAGE_TOWER, ModelSpec
 
@@ -17,29 +19,39 @@ WORD_LOGIT_SCALE = 16.0
 class Writer(Connector):
     def __init__(self, spec: ModelSpec, dropout: float = 0.0) -> None:
         super().__init__(spec, dropout)
-        assert spec.language is not None
+        assert spec.language is not None and self.fusion is not None
         self.prompt = spec.language.prompt
-        self.embedding_scale = spec.language.embedding_scale
-        self.prefix_norm = nn.RMSNorm(spec.output_dim, eps=1e-6)
-        self.prefix_offset = nn.Buffer(torch.zeros(spec.output_dim))
+        self.prefix_norm = PrefixScale(
+            spec.output_dim, spec.language.embedding_scale, self.fusion.normalised_prefix
+        )
 
-    def forward(self, batch: CaptionBatch) -> Loss:
-        """The cross-entropy of each item's captions, given its fused tokens."""
-        losses, token_counts = self.item_losses(batch)
+    def forward(self, batch: CaptionBatch | ConversationBatch) -> Loss:
+        """The cross-entropy of the captions, or of the assistant's turns, given the fused tokens."""
+        losses, token_counts = self.losses(batch)
         return Loss(batch.weight * losses.sum(), batch.weight * token_counts.sum())
 
-    def item_losses(self, batch: CaptionBatch) -> tuple[Tensor, Tensor]:
+    def losses(self, batch: CaptionBatch | ConversationBatch) -> tuple[Tensor, Tensor]:
+        """The summed loss of each item or conversation, and its number of target tokens."""
+        language_model = self.towers[LANGUAGE_TOWER]
+        if isinstance(batch, ConversationBatch):
+            return language_model.conversation_loss(self.prefixes(batch.media), as_turns(batch.conversations))
         media = self.encode(batch.media)  # {modality: Tokens [B, N, D]}
         prefix = self.output_tokens(media)  # Tokens [B, K, the language model's width]
-        language_model = self.towers[LANGUAGE_TOWER]
         return language_model.caption_loss(prefix, list(media), batch.captions, self.prompt_for(media))
 
     def output_tokens(self, media: Mapping[str, Encoded]) -> Tokens:
         """The prefix: the fused tokens, moved to where the language model's word embeddings lie."""
         fused = self.fuse(media)
-        return fused.with_values(
-            self.prefix_offset + self.embedding_scale * self.prefix_norm(fused.values.float())
-        )
+        return fused.with_values(self.prefix_norm(fused.values))
+
+    def prefixes(self, chunks: Sequence[Chunk]) -> Tokens | None:
+        """A row for each picture or sound of some conversations, or None if they have none."""
+        rows: dict[int, Tensor] = {}
+        for chunk in chunks:
+            rows.update(
+                zip(chunk.places.tolist(), self.output_tokens(self.encode(chunk)).rows(), strict=True)
+            )
+        return Tokens.pad([rows[place] for place in range(len(rows))]) if rows else None
 
     def prompt_for(self, modalities: Iterable[str]) -> str | None:
         """The training prompt, less the placeholders of modalities that are absent."""
@@ -48,19 +60,15 @@ class Writer(Connector):
             prompt = prompt and prompt.replace(f"<{absent}>", "")
         return prompt
 
-    def centre_on(self, word_embeddings: Tensor) -> None:
-        """Give the prefix the mean and the spread of `word_embeddings` [W, D]."""
-        mean = word_embeddings.mean(0)
-        self.prefix_offset.copy_(mean)
-        self.prefix_norm.weight.fill_((word_embeddings - mean).square().mean().sqrt() / self.embedding_scale)
+    def word_logits(self, media: Mapping[str, Encoded], word_embeddings: Tensor) -> Tokens:
+        """Tokens [B, K, W]: how well each fused token points at each word.
 
-    def word_log_probabilities(self, media: Mapping[str, Encoded], word_embeddings: Tensor) -> Tensor:
-        """[B, W]: each fused token votes for the words that it points at, and the votes are averaged.
-
-        This needs no pass through the language model, so it is a cheap first target for the fusion.
+        This needs no pass through the language model, so it makes a cheap first target for the fusion.
         """
-        values, mask = self.fuse(media)
-        words = F.normalize(word_embeddings - self.prefix_offset, dim=-1)
-        votes = (WORD_LOGIT_SCALE * F.normalize(values, dim=-1) @ words.T).float().softmax(-1)
-        with torch.autocast(votes.device.type, enabled=False):
-            return Tokens(votes, mask).mean().clamp(min=1e-12).log()
+        fused = self.fuse(media)
+        words = F.normalize(word_embeddings - self.prefix_norm.offset, dim=-1)
+        return fused.with_values((WORD_LOGIT_SCALE * F.normalize(fused.values, dim=-1) @ words.T).float())
+
+
+def as_turns(conversations: Sequence[Turns]) -> list[list[Turn]]:
+    return [[Turn(*turn) for turn in turns] for turns in conversations]

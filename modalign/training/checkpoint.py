@@ -41,8 +41,8 @@ class History:
         )
         self.losses.clear()
         gain = (score - self.curve[self.best]["validation"]) * (1 if higher_is_better else -1)
-        replaces_step_0 = gain > 0 or not may_keep_step_0
-        if gain >= 0 if self.best else replaces_step_0:
+        replaces_step_0 = self.best == 0 and (gain > 0 or not may_keep_step_0)
+        if replaces_step_0 or (self.best > 0 and gain >= 0):
             self.best = len(self.curve) - 1
         return self.best == len(self.curve) - 1
 

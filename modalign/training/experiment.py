@@ -11,17 +11,20 @@ from torch import nn
 from modalign import distributed
 from modalign.datasets import Pairs
 from modalign.encoders import Encoder, check_readable, load_encoder
+from modalign.encoders.base import ENCODERS
 from modalign.encoders.loading import (
     EncoderSpec,
     assume_version_1_layout,
     describe_encoder,
     version_1_options,
 )
-from modalign.errors import ModalignError, import_extra
+from modalign.errors import BadArgument, ModalignError, import_extra
+from modalign.features.conversations import ConversationDataset, number_media
 from modalign.features.dataset import FeatureDataset
 from modalign.fusion.base import FUSIONS
+from modalign.fusion.regions import frames_per_token
 from modalign.hardware import choose_device, compute_dtype
-from modalign.language import load_language_model
+from modalign.language import LanguageModel, load_language_model
 from modalign.models.connector import build_fusion, has_trainable_weights
 from modalign.models.embedder import Embedder
 from modalign.models.folder import CONFIG_FILE, load
@@ -29,12 +32,14 @@ from modalign.models.migrations import version_1_fusion_options
 from modalign.models.model import Model, build_model
 from modalign.models.rerankers import RERANKER_OF_FUSION
 from modalign.models.spec import CLOSED_FORM, LANGUAGE_TOWER, LanguageSpec, ModelSpec, Start
+from modalign.models.writer import as_turns
 from modalign.progress import note
-from modalign.settings import Settings, flag
+from modalign.settings import Settings
 from modalign.training.loop import seed_torch
 from modalign.training.objective import OBJECTIVES
 from modalign.training.recipe import Recipe, plan
 
+LLAVA_LAYER = -2  # LLaVA reads a hidden state, and so not the tower's last normalisation.
 TINY_PERCEIVER = {"width": 48, "layers": 1, "heads": 2}
 
 
@@ -56,7 +61,7 @@ class Experiment:
         self.pairs = pairs
         self.version_1 = version_1
         self.objective = OBJECTIVES[settings.objective]
-        self.solved_cca: tuple[Embedder, float] | None = None
+        self.solved_cca: dict[int, tuple[Embedder, float]] = {}  # With its seconds, by embedding width.
         self._datasets: dict[str, FeatureDataset] = {}
         self.device = choose_device(settings.device)
         distributed.join_processes(self.device)
@@ -80,10 +85,15 @@ class Experiment:
         if self.objective.writes_text:
             self._load_language_model(source.spec.language if source else None)
         self.start = self._choose_start(source)
+        if settings.token_rate and not any(encoder.layout.rate for encoder in self.encoders.values()):
+            raise ModalignError(
+                "A token rate needs an encoder whose layout has a rate, such as one for sound."
+            )
 
     def dataset(self, split: str) -> FeatureDataset:
         if split not in self._datasets:
-            dataset = FeatureDataset.encode(self.pairs.split(split), self.encoders, self.device, shared=True)
+            kind = ConversationDataset if self.pairs.has_conversations else FeatureDataset
+            dataset = kind.encode(self.pairs.split(split), self.encoders, self.device, shared=True)
             # The test split is scored from its tokens, exactly as `evaluate` would score it.
             frozen = [] if split == "test" else list(self.frozen_towers)
             self._datasets[split] = dataset.with_summaries(frozen)
@@ -103,7 +113,13 @@ class Experiment:
         if fusion in CLOSED_FORM:
             return spec
         reranker = RERANKER_OF_FUSION.get(fusion) if settings.rerank and not self.language else None
-        spec = replace(spec, output_dim=self.output_dim, num_tokens=tokens, reranker=reranker)
+        spec = replace(
+            spec,
+            output_dim=self.output_dim,
+            num_tokens=tokens,
+            token_rate=settings.token_rate,
+            reranker=reranker,
+        )
         if not (self.language or self.version_1 or start == "random"):
             spec = replace(spec, word_dim=2 * settings.embedding_dim)
         spec = self._with_fusion(spec, fusion)
@@ -129,19 +145,22 @@ class Experiment:
         return model
 
     def recipe(self, kind: str, learning_rate: float | None = None) -> Recipe:
-        return plan(kind, len(self.pairs.split("train")), self.settings, learning_rate)
+        train = self.pairs.split("train")
+        conversations_each = max(sum(len(item.conversations) for item in train) / len(train), 1)
+        return plan(kind, len(train), self.settings, learning_rate, conversations_each)
 
     def main_recipe(self, start: Start | None = None, learning_rate: float | None = None) -> Recipe:
         """The recipe of the objective's own stage."""
         kind: str = start or self.start
         if self.language:
             adapted = "adapters" if self.language.settings.get("lora_rank") else "caption"
+            adapted = adapted if self.language.task == "caption" or self.version_1 else self.language.task
             kind = "scratch-caption" if self.settings.language_model == "scratch" else adapted
         elif kind == "random" and any(encoder.trainable for encoder in self.encoders.values()):
             kind = "tiny" if self.settings.preset == "tiny" else "scratch"
         recipe = self.recipe(kind, learning_rate)
         if kind == "teacher":
-            return recipe.taught(min(len(self.pairs.split("train")), len(set(self.captions))))
+            return recipe.with_teacher(min(len(self.pairs.split("train")), len(set(self.captions))))
         return recipe
 
     def source(self, fusion: str) -> Model | None:
@@ -173,6 +192,10 @@ class Experiment:
             options = inherited.options | options
         elif self.version_1:
             options = version_1_options(modality, name) | options
+        elif (
+            settings.fusion == "llava" and modality == "image" and name != "scratch" and name not in ENCODERS
+        ):
+            options = {"layer": LLAVA_LAYER} | options
         encoder: Any = self.frozen_towers.get(modality) or load_encoder(
             name,
             modality,
@@ -200,6 +223,9 @@ class Experiment:
             captions=self.captions,
             settings=inherited.settings if inherited and keeps_vocabulary else None,
             lora_rank=settings.lora_rank,
+            lora_targets=inherited.settings.get("lora_targets", settings.lora_targets)
+            if inherited
+            else settings.lora_targets,
         )
         length = model.length_to_write(
             self.pairs.modalities, settings.prompt, max(settings.tokens), self.captions
@@ -211,10 +237,31 @@ class Experiment:
             settings.prompt,
             settings.beams,
             settings.length_penalty,
+            "answer"
+            if self.pairs.has_conversations
+            else "transcript"
+            if holds_transcripts(self.pairs)
+            else "caption",
         )
         self.output_dim = model.width
+        if self.pairs.has_conversations:
+            self._check_conversations(model)
         if not has_trainable_weights(model):
             self.frozen_towers[LANGUAGE_TOWER] = model.to(self.device)
+
+    def _check_conversations(self, model: LanguageModel) -> None:
+        """Refuse now what the chat template or the context would refuse in the middle of training."""
+        attachments, conversations = number_media(
+            [each.turns for item in self.pairs.items for each in item.conversations]
+        )
+        cuts = model.check_conversations(
+            as_turns(conversations), [max(self.settings.tokens)] * len(attachments)
+        )
+        if cuts.conversations:
+            note(
+                f"{cuts.conversations:,} of {len(conversations):,} conversations are too long, and lose "
+                f"their end in training; {cuts.with_media:,} of them lose media with it."
+            )
 
     def _choose_start(self, source: Model | None) -> Start:
         specs, asked = self.encoder_specs, self.settings.start
@@ -223,7 +270,7 @@ class Experiment:
                 "Not every encoder is a tower of the text encoder's model, so its alignment is not the start."
             )
         if asked == "aligned" and not self.is_aligned_pair:
-            raise ModalignError("--start aligned needs the two towers of one aligned model, such as SigLIP.")
+            raise BadArgument("start", "aligned needs the two towers of one aligned model, such as SigLIP")
         if asked:
             return asked
         if source and bool(source.spec.language) == bool(self.language):
@@ -240,6 +287,10 @@ class Experiment:
         options = {p.name: p.default for p in own_parameters if isinstance(p.default, int | float | str)}
         if (self.settings.preset, fusion) == ("tiny", "perceiver"):
             options |= TINY_PERCEIVER
+        if self.settings.token_rate and "stack" in options:  # All frames of a token lie side by side.
+            options["stack"] = max(
+                frames_per_token(each.layout, self.settings.token_rate) for each in self.encoders.values()
+            )
         if self.version_1:
             options |= version_1_fusion_options(fusion)
         return replace(
@@ -248,6 +299,15 @@ class Experiment:
 
     def _check_splits(self) -> None:
         train = self.pairs.split("train")
+        if self.pairs.has_conversations != self.objective.reads_conversations:
+            holds = (
+                "questions or conversations" if self.pairs.has_conversations else "captions, and no questions"
+            )
+            raise ModalignError(
+                f"{self.pairs.name} holds {holds}, unlike the objective {self.settings.objective}."
+            )
+        if not self.pairs.modalities:
+            raise ModalignError(f"{self.pairs.name} has no picture or sound to connect.")
         if len(train) < 2 or not self.pairs.split("val"):
             raise ModalignError(
                 " ".join(
@@ -270,9 +330,11 @@ class Experiment:
         keyed = {"encoders": modalities, "encoder_options": modalities, "fusion_options": FUSIONS.names()}
         for setting, known in keyed.items():
             if unknown := sorted(getattr(self.settings, setting).keys() - set(known)):
-                raise ModalignError(
-                    f"{flag(setting)} names {unknown[0]!r}, which is none of: {', '.join(known)}."
-                )
+                raise BadArgument(setting, f"names {unknown[0]!r}, which is none of: {', '.join(known)}")
+
+
+def holds_transcripts(pairs: Pairs) -> bool:
+    return pairs.modalities == ("audio",) and "transcri" in (pairs.caption_column or "").lower()
 
 
 def _matching_hidden_dim(converter: ModelSpec, perceiver: ModelSpec) -> int:

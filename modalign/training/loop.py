@@ -51,6 +51,7 @@ class Stage:
         higher_is_better: Of what `validate` returns.
         may_keep_step_0: Whether the network is a usable model before the first step.
         main: Whether this is the objective's own stage, whose curve and score stand for the run.
+        item_count: How many things `batches` draws from, where those are not the data's training items.
     """
 
     name: str
@@ -62,17 +63,19 @@ class Stage:
     higher_is_better: bool = True
     may_keep_step_0: bool = False
     main: bool = False
+    item_count: int | None = None
 
 
 @dataclass(frozen=True)
 class ClosedForm:
     """A stage that needs no gradients. It is quick, so a resumed run just solves it again.
 
-    Where `solve` reuses an earlier solution, it returns the seconds that this one took.
+    `solve` takes no argument. Where it reuses an earlier solution, `reused_seconds` is what that one took.
     """
 
     name: str
-    solve: Callable[[], float | None]
+    solve: Callable[[], object]
+    reused_seconds: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -90,15 +93,16 @@ class Loop:
             return self._descend(stage)
         started = time.monotonic()
         with torch.no_grad():
-            reused_seconds = stage.solve() or 0.0
+            stage.solve()
         # SVD results can differ between machines, so broadcast rank 0's.
         distributed.broadcast(own_state(self.model.network).values())
-        return History(seconds=time.monotonic() - started + reused_seconds)
+        return History(seconds=time.monotonic() - started + stage.reused_seconds)
 
     def _descend(self, stage: Stage) -> History:
         """Train, or go on from the stage's checkpoint. Ends with the weights that validated best."""
         network, recipe = self.model.network, stage.recipe
-        batches_per_epoch = math.ceil(self.item_count / recipe.batch_size)
+        item_count = stage.item_count or self.item_count
+        batches_per_epoch = math.ceil(item_count / recipe.batch_size)
         steps = math.ceil(recipe.epochs * batches_per_epoch)
         checks = {math.ceil(steps * check / recipe.validations) for check in range(recipe.validations + 1)}
         gradients = Gradients(self.model, stage)
@@ -131,9 +135,7 @@ class Loop:
         with progress(self._label(stage), steps, history.step) as advance:
             while history.step < steps and history.checks_without_gain < (recipe.patience or math.inf):
                 epoch, batch = divmod(history.step, batches_per_epoch)
-                order = torch.from_numpy(
-                    np.random.default_rng([self.seed, epoch]).permutation(self.item_count)
-                )
+                order = torch.from_numpy(np.random.default_rng([self.seed, epoch]).permutation(item_count))
                 seed_torch(self.model.device, self.seed, history.step, distributed.rank())
                 for group, peak in zip(optimizer.param_groups, peak_rates, strict=True):
                     group["lr"] = peak * rate_factor(history.step, steps)
@@ -175,6 +177,10 @@ class Gradients:
         self.stage = stage
         state = own_state(model.network, stage.learns, keep_vars=True)
         self.parameters = list(dict.fromkeys(tensor for tensor in state.values() if tensor.requires_grad))
+        if not self.parameters:
+            raise ModalignError(
+                f"The stage {stage.name!r} has nothing to train in {', '.join(stage.learns)}."
+            )
         self.loss: nn.Module = _StageLoss(stage.loss, self.parameters)
         if distributed.world_size() > 1:  # A step may leave out a modality, and so its weights.
             self.loss = DistributedDataParallel(self.loss, find_unused_parameters=True)
@@ -204,7 +210,7 @@ class Gradients:
                 torch.zeros_like(parameter) if parameter.grad is None else parameter.grad.mul_(scale)
             )
         norm = nn.utils.clip_grad_norm_(self.parameters, MAX_GRADIENT_NORM)
-        return float(total / count + 0 * norm)
+        return float(torch.where(norm.isfinite(), total / count, torch.nan))
 
     def _exchange(self, now: bool) -> AbstractContextManager[Any]:
         """Gradients cross between processes once a step, with its last batch."""

@@ -8,7 +8,8 @@ from torch import nn
 
 from modalign.errors import ModalignError
 from modalign.features.dataset import FeatureDataset, in_order
-from modalign.models.connector import Standardise, has_trainable_weights
+from modalign.fusion import Standardise
+from modalign.models.connector import has_trainable_weights
 from modalign.models.model import Model
 from modalign.models.weights import load_own_state, own_state
 from modalign.registry import Registry
@@ -29,6 +30,8 @@ class Objective:
     """
 
     writes_text: ClassVar[bool]
+    reads_conversations: ClassVar[bool] = False
+    defaults: ClassVar[dict[str, Any]] = {}  # Settings that differ from the usual ones.
 
     def __init__(
         self, experiment: "Experiment", model: Any, recipe: Recipe, seed: int = 0, source: Model | None = None
@@ -39,8 +42,8 @@ class Objective:
         self.recipe = recipe
         self.seed = seed
         self.source = source
-        self.train = experiment.dataset("train")
-        self.validation = experiment.dataset("val")
+        self.train: FeatureDataset = experiment.dataset("train")
+        self.validation: FeatureDataset = experiment.dataset("val")
 
     def stages(self) -> Iterator[Stage | ClosedForm]:
         """The loop runs each stage before it asks for the next."""
@@ -51,10 +54,17 @@ class Objective:
         """Whether there is a source of the same kind, so that step 0 is that very model."""
         return type(self.source) is type(self.model)
 
+    def view_at(self, step: int) -> str:
+        """All modalities together at even steps, and each alone in turn at odd ones."""
+        media = self.model.spec.media
+        return media[step // 2 % len(media)] if step % 2 else self.model.spec.views[0]
+
     def prepare(self) -> None:
         """Standardise the fusion's input, and do its fixed pooling once for all steps."""
-        if self.network.fusion:
-            fit_token_norms(self.network.token_norms, self.model, self.train)
+        if not self.network.fusion:
+            return
+        fit_token_norms(self.network.token_norms, self.model, self.train)
+        if not self.model.spec.token_rate:
             self.train = self.train.condensed(self.network.fusion.condense)
             self.validation = self.validation.condensed(self.network.fusion.condense)
 

@@ -32,7 +32,7 @@ class Recipe:
         fewest, most = self.step_range
         return replace(self, epochs=min(max(self.epochs, fewest / batches), max(most / batches, 1)))
 
-    def taught(self, distinct_pairs: int) -> "Recipe":
+    def with_teacher(self, distinct_pairs: int) -> "Recipe":
         """With less data, a model stays closer to its teacher, over more noise, and its softmax is softer."""
         share = distinct_pairs / REFERENCE_PAIRS
         return replace(
@@ -45,7 +45,7 @@ class Recipe:
 
 REFERENCE_PAIRS = 6_000
 RECIPES = {
-    "teacher": Recipe(10, 250, 2e-3, 0.15, (120, 2_000), muon=True),
+    "teacher": Recipe(10, 250, 2e-3, 0.15, (120, 2_000), validations=6, muon=True),
     "cca": Recipe(10, 250, 1e-3, 0.3, (100, 2_000)),
     "random": Recipe(20, 250, 2e-3, 0.3, (200, 4_000)),
     "aligned": Recipe(6, 250, 5e-5, 0.3, (60, 2_000)),
@@ -53,18 +53,31 @@ RECIPES = {
     "tiny": Recipe(6, 64, 3e-3, 0.0, (96, 20_000), validations=6),
     "rerank": Recipe(8, 250, 2e-3, 0.2, (60, 2_000), validations=2),
     "words": Recipe(6, 64, 2e-3, 0.1, (100, 2_000), validations=4),
+    "ctc": Recipe(40, 16, 2e-3, 0.1, (300, 4_000), validations=4),
+    "answer": Recipe(4, 24, 5e-4, 0.1, (150, 20_000), validations=4),
+    "transcript": Recipe(8, 16, 1e-3, 0.1, (150, 20_000), validations=4),
     "caption": Recipe(2, 8, 1e-3, 0.1, (150, 20_000), validations=4),
     "adapters": Recipe(1, 8, 1e-3, 0.1, (150, 20_000), validations=4),
     "scratch-caption": Recipe(10, 32, 3e-3, 0.0, (200, 20_000), validations=5),
 }
 
 
-def plan(kind: str, items: int, settings: Settings, learning_rate: float | None = None) -> Recipe:
-    """The recipe for a `kind` of stage, with whatever the user set. The word warm-up keeps its own."""
+def plan(
+    kind: str,
+    items: int,
+    settings: Settings,
+    learning_rate: float | None = None,
+    conversations_each: float = 1,
+) -> Recipe:
+    """The recipe for a `kind` of stage, with whatever the user set. Warm-ups keep their own.
+
+    An item brings all of its conversations, so the more it has, the fewer items a default batch takes.
+    """
     default = RECIPES[kind]
-    if kind == "words":
+    if kind in ("words", "ctc"):
         return default.sized_for(items)
-    recipe = replace(default, batch_size=settings.batch_size or default.batch_size).sized_for(items)
+    batch_size = settings.batch_size or max(round(default.batch_size / conversations_each), 1)
+    recipe = replace(default, batch_size=batch_size).sized_for(items)
     return replace(
         recipe,
         epochs=settings.epochs or recipe.epochs,

@@ -4,19 +4,29 @@ import math
 import time
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import cast
 
 import torch
 from torch import Tensor
 
+from modalign import distributed
 from modalign.evaluation import hubness, rank_embeddings
 from modalign.features.dataset import Chunk, PairBatch
 from modalign.models.connector import Loss
 from modalign.models.embedder import Embedder
 from modalign.models.model import RetrievalModel
 from modalign.models.scoring import embed_view
+from modalign.models.weights import own_state
 from modalign.training.cca import fit_cca
 from modalign.training.loop import ClosedForm, Stage
-from modalign.training.objective import Objective, fit_summary_norms, fit_token_norms, register_objective
+from modalign.training.objective import (
+    SUMMARY_SAMPLE,
+    Objective,
+    fit_summary_norms,
+    fit_token_norms,
+    register_objective,
+    summaries_of,
+)
 from modalign.training.reranking import reranker_stages
 
 HEADS = (
@@ -43,8 +53,9 @@ class Retrieval(Objective):
     def stages(self) -> Iterator[Stage | ClosedForm]:
         spec = self.model.spec
         yield ClosedForm("statistics", self.prepare)
-        if spec.start in ("cca", "teacher"):
-            yield ClosedForm("cca", self.apply_cca)
+        if spec.start in ("cca", "teacher") and not self.continues:
+            _, seconds = self.experiment.solved_cca.get(spec.embedding_dim, (None, 0.0))
+            yield ClosedForm("cca", self.apply_cca, seconds)
         if self.source:
             yield ClosedForm("source", self.copy_source)
         if self.network.fusion:
@@ -69,13 +80,14 @@ class Retrieval(Objective):
 
     def batches(self, items: Tensor, step: int) -> list[PairBatch]:
         batch = self.train.pair_batch(items, self.model.spec.views)
+        if self.recipe.noise:
+            batch = batch._replace(media=[self._with_noise(chunk) for chunk in batch.media])
         if self.teacher:
-            batch = batch._replace(media=[self._with_noise(chunk, self.teacher) for chunk in batch.media])
             with torch.no_grad():
                 batch = batch._replace(targets=self.teacher.embed_batch(batch))
         return [batch]
 
-    def _with_noise(self, chunk: Chunk, teacher: Embedder) -> Chunk:
+    def _with_noise(self, chunk: Chunk) -> Chunk:
         """Shift each input's class token, and its other tokens together, and its summary to match.
 
         A few hundred items show the teacher's map in a few hundred directions. Noise shows it in all.
@@ -83,11 +95,7 @@ class Retrieval(Objective):
         features, summaries = dict(chunk.features), {}
         for modality, summary in chunk.summaries.items():
             tokens = features[modality]
-            shift = (
-                self.recipe.noise
-                * torch.randn_like(summary)
-                / teacher.summary_norms[modality].get_buffer("scale")
-            )
+            shift = self.recipe.noise * torch.randn_like(summary) * self.deviations[modality]
             first, second = shift[:, None].chunk(2, -1)
             if tokens.layout.leading:
                 values = tokens.values + second.to(tokens.values.dtype)
@@ -107,6 +115,13 @@ class Retrieval(Objective):
     def prepare(self) -> None:
         super().prepare()
         fit_summary_norms(self.network.summary_norms, self.model, self.train)
+        self.deviations = {
+            name: summaries_of(self.model, self.train, name, self.train.sample(name, SUMMARY_SAMPLE)).std(
+                0, correction=0
+            )
+            for name in self.model.spec.media
+            if self.recipe.noise and name in self.train.summaries
+        }
         if self.network.word_head:
             fit_token_norms(self.network.word_head.norms, self.model, self.train)
         else:
@@ -116,16 +131,21 @@ class Retrieval(Objective):
                 self.validation.without_tokens(unread),
             )
 
-    def apply_cca(self) -> float:
+    def apply_cca(self) -> None:
         """Set the shortcuts that the model has from the closed form. It may then stay, as the teacher."""
-        reused = self.experiment.solved_cca
-        cca, seconds = reused or self._solve_cca()
+        cca, _ = self.experiment.solved_cca.get(self.model.spec.embedding_dim) or self._solve_cca()
         for modality, shortcut in self.network.shortcuts.items():
             shortcut.load_state_dict(cca.shortcuts[modality].state_dict())
         if self.model.spec.start == "teacher":
             self.teacher = cca
             self.network.log_scale.fill_(math.log(self.recipe.logit_scale or 1))
-        return seconds if reused else 0.0
+
+    def copy_source(self) -> None:
+        """A model that continues is taught by its source. A new CCA would pull it to unrelated axes."""
+        super().copy_source()
+        if self.continues and self.source and self.model.spec.start == "teacher":
+            self.teacher = cast(Embedder, self.source.network.to(self.model.device))
+            self.recipe = replace(self.recipe, teacher_weight=min(self.recipe.teacher_weight, 1.0))
 
     def _solve_cca(self) -> tuple[Embedder, float]:
         experiment, started = self.experiment, time.monotonic()
@@ -133,9 +153,10 @@ class Retrieval(Objective):
         cca = RetrievalModel(spec, self.model.device, self.model.precision)
         cca.towers.update(self.model.towers)
         fit_cca(cca, experiment.dataset("train"), experiment.dataset("val"))
+        distributed.broadcast(own_state(cca.network, ("summary_norms", "shortcuts")).values())
         solved = cca.network, time.monotonic() - started
         if not self.network.learning_towers:  # Then it is the same for every method and seed.
-            experiment.solved_cca = solved
+            experiment.solved_cca[spec.embedding_dim] = solved
         return solved
 
     def calibrate_correction(self) -> None:

@@ -29,12 +29,13 @@ from modalign.storage import (
     write_text,
     write_versioned,
 )
-from modalign.training.experiment import Experiment
+from modalign.training.experiment import Experiment, holds_transcripts
 from modalign.training.loop import own_random_state
 from modalign.training.objective import OBJECTIVES
 
 RECORD_FILE = "training.json"
 HASH_DIGITS = 16
+TRANSCRIPT_TOKEN_RATE = 10.0
 # The data's fingerprint stands for where it lies and how it is read.
 LEAVE_RESULT_ALONE = {"out", "device", "tensorboard", "data", "media_root", "encoding"}
 # What version 1 did, where today's defaults differ or the setting is new.
@@ -43,6 +44,7 @@ VERSION_1_DEFAULTS: dict[str, Any] = {
     "length_penalty": 1.0,
     "lora_rank": 0,
     "word_warm_up": False,
+    "token_rate": 0.0,
 }
 VERSION_1_PRESETS = {"accurate": {"rerank": True}}
 
@@ -55,13 +57,21 @@ def start_experiment(command: str, data: Any, config: Config, given: dict[str, A
         read_config(config) | given | ({} if data is None else {"data": "(in memory)" if in_memory else data})
     )
     settings = resolve_settings(**given)
-    pairs = read_pairs(data if in_memory else settings.data, settings.read_options)
+    asks = "objective" in given and OBJECTIVES[settings.objective].reads_conversations
+    pairs = read_pairs(data if in_memory else settings.data, settings.read_options, prefer_conversations=asks)
     with own_random_state(choose_device(settings.device)):
         if resumed := _version_1_experiment(command, settings, given, pairs):
             yield resumed
             return
+        objective = given.get("objective", "answer" if pairs.has_conversations else settings.objective)
+        defaults = {"objective": objective, **OBJECTIVES[objective].defaults}
+        if OBJECTIVES[objective].writes_text and holds_transcripts(pairs) and "tokens" not in given:
+            defaults["token_rate"] = TRANSCRIPT_TOKEN_RATE
+        settings = resolve_settings(**defaults | given)
         # A comparison of captions reads them too, for its lookup control.
-        reads_text = command == "compare" or not OBJECTIVES[settings.objective].writes_text
+        reads_text = not pairs.has_conversations and (
+            command == "compare" or not OBJECTIVES[objective].writes_text
+        )
         if reads_text and "text_encoder" not in given and "text" not in settings.encoders:
             settings = replace(settings, text_encoder=_text_encoder_for(settings, pairs))
         yield Experiment(settings, pairs)
@@ -156,10 +166,15 @@ def read_record(folder: Path) -> dict[str, Any]:
     return json.loads((folder / RECORD_FILE).read_bytes())
 
 
-def unseen_by(folder: Path | None, items: Sequence[Item], splits: Sequence[str]) -> list[Item]:
-    """The items none of whose media the model in `folder` met in these splits of its own data."""
+def unseen_by(
+    folder: Path | None, items: Sequence[Item], splits: Sequence[str], by_question: bool = False
+) -> list[Item]:
+    """The items that the model in `folder` did not meet in these splits of its own data.
+
+    Data that is split `by_question` asks new questions about known pictures, so only its conversations count.
+    """
     seen = set[str]().union(*(_seen(folder, split) for split in splits))
-    return [item for item in items if seen.isdisjoint(_hashes(item))]
+    return [item for item in items if seen.isdisjoint(_hashes(item, with_media=not by_question))]
 
 
 def _seen(folder: Path | None, split: str) -> set[str]:
@@ -167,5 +182,8 @@ def _seen(folder: Path | None, split: str) -> set[str]:
     return set(file.read_text(errors="replace").split()) if file and file.exists() else set()
 
 
-def _hashes(item: Item) -> set[str]:
-    return {media.digest[:HASH_DIGITS] for media in item.media.values()}
+def _hashes(item: Item, with_media: bool = True) -> set[str]:
+    digests = [part.media.digest for part in item.attachments]
+    said = (json.dumps([digests, [turn.text for turn in each.turns]]) for each in item.conversations)
+    conversations = [hashlib.sha256(text.encode()).hexdigest() for text in said]
+    return {digest[:HASH_DIGITS] for digest in conversations + (digests if with_media else [])}

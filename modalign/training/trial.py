@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from modalign import distributed
-from modalign.errors import ModalignError
+from modalign.errors import BadArgument, ModalignError
 from modalign.models.folder import CONFIG_FILE, load, write_model
 from modalign.models.model import Model
 from modalign.models.spec import CLOSED_FORM, ModelSpec
@@ -14,6 +14,7 @@ from modalign.progress import note
 from modalign.settings import Config
 from modalign.training.experiment import Experiment
 from modalign.training.loop import Diverged, Loop, Stage
+from modalign.training.retrieval import Retrieval
 from modalign.training.run import claim_run, read_record, start_experiment, unseen_by, write_record
 
 
@@ -33,7 +34,7 @@ def train(data: Any = None, *, config: Config = None, **settings: Any) -> Any:
     with start_experiment("train", data, config, settings) as experiment:
         resolved = experiment.settings
         if len(resolved.tokens) > 1:
-            raise ModalignError("`train` takes one value for --tokens. `compare` sweeps over several.")
+            raise BadArgument("tokens", "takes one value in `train`; `compare` sweeps over several")
         spec = experiment.spec(resolved.fusion, resolved.tokens[0])
         if resolved.rerank and not (spec.reranker or spec.language):
             note("Only the converter and the perceiver have a re-ranker.")
@@ -49,7 +50,7 @@ def run_trial(experiment: Experiment, spec: ModelSpec, seed: int, folder: Path, 
     if distributed.from_first_process((folder / CONFIG_FILE).exists()):
         note(f"{folder} is already trained.")
     else:
-        source = None if spec.fusion in CLOSED_FORM else _checked_source(experiment, spec)
+        source = checked_source(experiment, spec)
         model, record = _run_stages(experiment, spec, seed, folder, rate, source)
         if distributed.rank() == 0:
             write_record(folder, record, experiment.pairs, source.folder if source else None)
@@ -67,17 +68,22 @@ def _run_stages(
 ) -> tuple[Model, dict[str, Any]]:
     recipe = experiment.main_recipe(spec.start, rate)
     model = experiment.new_model(spec, seed, recipe.dropout)
-    objective = experiment.objective(experiment, model, recipe, seed, source)
-    loop = Loop(model, len(objective.train), seed, folder, experiment.settings.tensorboard)
+    objective = (Retrieval if spec.fusion in CLOSED_FORM else experiment.objective)(
+        experiment, model, recipe, seed, source
+    )
+    loop = Loop(model, len(experiment.pairs.split("train")), seed, folder, experiment.settings.tensorboard)
     seconds: dict[str, float] = {}
     record: dict[str, Any] = {"seed": seed, "curve": []}
     for stage in objective.stages():
+        if stage.name in seconds:  # It would take the earlier stage's checkpoint for its own.
+            raise ModalignError(f"Two stages are named {stage.name!r}. Give each a name of its own.")
         history = loop.run(stage)
         seconds[stage.name] = history.seconds
         if isinstance(stage, Stage) and stage.main:
             best = history.curve[history.best]
             record |= {"curve": history.curve, "steps": history.step, "recipe": vars(stage.recipe)}
             record |= {"best_epoch": best["epoch"], "validation": best["validation"]}
+            record["higher_is_better"] = stage.higher_is_better
             if not history.best:
                 note(f"The {spec.fusion} never beat its step 0 on validation, so that is kept.")
     if spec.reranker:  # It has a cost of its own in the report.
@@ -95,19 +101,24 @@ def search_learning_rate(experiment: Experiment, spec: ModelSpec, folder: Path, 
     def merit(rate: float) -> float:
         place = folder / f"{name}-rate{rate:g}"
         try:
-            score = run_trial(experiment, spec, settings.seed, place, rate).record["validation"]
+            record = run_trial(experiment, spec, settings.seed, place, rate).record
         except Diverged:
             note(f"{spec.fusion} diverged at the learning rate {rate:g}.")
             return -math.inf
-        return -score if experiment.objective.writes_text else score
+        return record["validation"] * (1 if record.get("higher_is_better", not spec.language) else -1)
 
     return max(settings.learning_rate, key=merit)
 
 
-def _checked_source(experiment: Experiment, spec: ModelSpec) -> Model | None:
+def checked_source(experiment: Experiment, spec: ModelSpec) -> Model | None:
     """The model to begin from, which must have the same fusion over the same encoders."""
     source, name, pairs = experiment.source(spec.fusion), experiment.settings.init_from, experiment.pairs
-    if source is None:
+    # A control has nothing to take from a model of another fusion.
+    if (
+        source is None
+        or spec.fusion in CLOSED_FORM
+        or (spec.fusion == "blind" and source.spec.fusion != "blind")
+    ):
         return None
     same_kind = bool(source.spec.language) == bool(spec.language)
 
@@ -122,7 +133,9 @@ def _checked_source(experiment: Experiment, spec: ModelSpec) -> Model | None:
     if outline(source.spec) != outline(spec):
         raise ModalignError(f"Cannot start from {name}: it has {outline(source.spec)}, not {outline(spec)}.")
     for split, used in (("test", ("train", "val")), ("val", ("train",))):
-        if leaked := len(pairs.split(split)) - len(unseen_by(source.folder, pairs.split(split), used)):
+        if leaked := len(pairs.split(split)) - len(
+            unseen_by(source.folder, pairs.split(split), used, pairs.split_by_question)
+        ):
             raise ModalignError(
                 f"Cannot start from {name}: it has seen {leaked:,} items of the {split} split."
             )

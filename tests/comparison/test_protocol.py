@@ -118,7 +118,7 @@ def test_with_shuffled_captions_every_method_is_at_chance(tmp_path):
         for item, texts in zip(pairs.items, captions, strict=True)
     ]
     results = modalign.compare(
-        replace(pairs, items=items), **frozen_towers(), preset="tiny", seeds=1, epochs=4, out=tmp_path
+        replace(pairs, items=items), **frozen_towers(), preset="tiny", epochs=4, out=tmp_path
     )
     for method in results["methods"].values():
         low, high = method["intervals"]["mean_recall"]

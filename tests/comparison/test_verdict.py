@@ -92,17 +92,17 @@ def test_unequal_budgets_are_named_at_any_point_of_a_sweep():
         (
             {},
             "perceiver",
-            "70.6 is measurably above converter's 68.4, the next best; it takes 2 min to train",
+            "70.6 is measurably better than converter's 68.4, the next best; it takes 2 min to train",
         ),
         (
             {"converter": 70.0},
             "converter",
-            "70.0 is not measurably below perceiver's 70.6, and it is the cheapest",
+            "70.0 is not measurably worse than perceiver's 70.6, and it is the cheapest",
         ),
-        ({"converter": 71.0}, "converter", "71.0 is the highest"),
+        ({"converter": 71.0}, "converter", "71.0 is the best"),
         ({"cca": 70.0}, "cca", "Use cca, a control that neither strategy measurably beats"),
         ({"cca": 80.0}, "cca", "Use cca, a control that neither strategy measurably beats"),
-        ({"perceiver+cca": 75.0}, "perceiver+cca", "measurably above perceiver's 70.6"),
+        ({"perceiver+cca": 75.0}, "perceiver+cca", "measurably better than perceiver's 70.6"),
     ],
 )
 def test_the_cheapest_method_that_is_as_good_as_the_best_is_recommended(scores, chosen, words):

@@ -7,6 +7,7 @@ import modalign
 from modalign.encoders import AudioEncoder, Layout, Tokens, load_encoder
 from modalign.explanation.canvases import canvas_of
 from modalign.explanation.fusions import shares, view_fusion
+from modalign.fusion.regions import stack_regions
 
 TEXT = "a small green square"
 
@@ -41,7 +42,11 @@ def test_regions_and_cosines_are_the_converters_own(converter_model, item):
 
     pooled = embedding.regions @ model.network.token_norms["image"](tokens.values)
     converter = model.network.fusion
-    converted = converter.projections["image"](pooled) + converter.skips["image"](
+    stacked = stack_regions(
+        tokens.with_values(model.network.token_norms["image"](tokens.values)), 4, 4
+    ).values
+    torch.testing.assert_close(stacked.unflatten(-1, (4, -1)).mean(-2), pooled)
+    converted = converter.projections["image"](stacked) + converter.skips["image"](
         Tokens.unmasked(pooled, Layout(1))
     )
     torch.testing.assert_close(converted, model.tokens(**picture).values)

@@ -13,7 +13,7 @@ from modalign.fusion.perceiver import CrossAttention
 from modalign.fusion.regions import average_regions, shrink_grid, stack_regions
 
 DIMS = {"image": 8, "audio": 6}
-STRATEGIES = [Converter, partial(Converter, stack=4), Perceiver, partial(Perceiver, anchored=False, grid=0)]
+STRATEGIES = [Converter, partial(Converter, stack=1), Perceiver, partial(Perceiver, anchored=False, grid=3)]
 KINDS = [*STRATEGIES, Pool]
 
 

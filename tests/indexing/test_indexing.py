@@ -14,7 +14,7 @@ from modalign import Index, ModalignError
 from modalign.cli import main
 from modalign.indexing import building
 from modalign.indexing.sources import list_folder, select_media
-from modalign.models.model import Model
+from modalign.models.model import RetrievalModel
 from tests.tiny_checkpoints import tiny_checkpoint
 
 
@@ -22,13 +22,13 @@ from tests.tiny_checkpoints import tiny_checkpoint
 def encoded(monkeypatch):
     """The names of the files that reach an encoder."""
     names = []
-    embed = Model.embed
+    embed = RetrievalModel.embed
 
     def recording(self, inputs, *options, **named):
         names.extend(raw.name for raws in inputs.values() for raw in raws if isinstance(raw, Path))
         return embed(self, inputs, *options, **named)
 
-    monkeypatch.setattr(Model, "embed", recording)
+    monkeypatch.setattr(RetrievalModel, "embed", recording)
     return names
 
 
@@ -245,14 +245,14 @@ def test_files_of_unknown_kinds_are_counted(model, photos, capsys):
 
 
 def test_a_file_that_changes_while_it_is_encoded_is_not_stored(model, photos, monkeypatch):
-    embed = Model.embed
+    embed = RetrievalModel.embed
 
     def changing(*arguments):
         Image.new("RGB", (8, 8), "red").save(photos / "0.png")
         return embed(*arguments)
 
     with monkeypatch.context() as patch, pytest.raises(ModalignError, match="0.png changed"):
-        patch.setattr(Model, "embed", changing)
+        patch.setattr(RetrievalModel, "embed", changing)
         modalign.index(model, photos, "index")
     assert_matches_files(modalign.index(model, photos, "index"), model)
 

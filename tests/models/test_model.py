@@ -119,7 +119,7 @@ def test_a_hub_id_opens_like_a_folder(retrieval_model, model, monkeypatch):
 
 
 def test_the_wrong_kind_of_request_says_what_the_model_does(model, caption_model):
-    with pytest.raises(ModalignError, match="--objective caption"):
+    with pytest.raises(ModalignError, match="the objective caption"):
         model.caption("a.png")
     with pytest.raises(ModalignError, match="gives no embeddings"):
         modalign.load(caption_model).encode_text("a")

@@ -1,4 +1,4 @@
-"""The trained control: if a strategy cannot beat this, its tokens add nothing."""
+"""The trained controls: if a strategy cannot beat these, its tokens add nothing."""
 
 from collections.abc import Mapping
 
@@ -36,3 +36,16 @@ class Pool(Fusion):
         return Tokens(
             torch.stack([first, 2 * tokens.mean() - first], 1), tokens.mask[:, :2], Layout(leading=1)
         )
+
+
+@register_fusion("blind")
+class Blind(Fusion):
+    """The same learned tokens for every input, so the language model has the text alone to go by."""
+
+    def __init__(self, input_dims: Mapping[str, int], output_dim: int, num_tokens: int = 16) -> None:
+        super().__init__(input_dims, output_dim, num_tokens)
+        self.tokens = nn.Parameter(torch.randn(1, num_tokens, output_dim))
+
+    def forward(self, inputs: Mapping[str, Tokens]) -> Tokens:
+        """{modality: Tokens [B, N, D]} -> Tokens [B, num_tokens, output_dim]."""
+        return Tokens.unmasked(self.tokens.repeat(len(next(iter(inputs.values())).values), 1, 1))

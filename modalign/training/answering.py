@@ -1,0 +1,60 @@
+"""The answer objective: with fused tokens in a conversation, a language model says the assistant's turns."""
+
+from collections.abc import Iterator
+from statistics import median
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from modalign import distributed
+from modalign.features.conversations import ConversationBatch, ConversationDataset
+from modalign.models.connector import mean_loss
+from modalign.training.captioning import Captioning
+from modalign.training.loop import Stage
+from modalign.training.objective import register_objective
+from modalign.training.scores import score_answers
+
+VALIDATION_CONVERSATIONS = 1024
+SHORT_ANSWER_WORDS = 5
+
+
+@register_objective("answer")
+class Answering(Captioning):
+    train: ConversationDataset
+    validation: ConversationDataset
+    reads_conversations = True
+    defaults: ClassVar[dict[str, Any]] = {"beams": 1, "lora_targets": "all-linear"}
+
+    def main_stage(self, learns: tuple[str, ...]) -> Stage:
+        """Short answers are chosen by accuracy, which goes on rising after the loss has turned."""
+        examples = self.validation.examples
+        counts = torch.tensor([len(example.conversations) for example in examples])
+        held_out = torch.arange(len(examples))[:: max(int(counts.sum()) // VALIDATION_CONVERSATIONS, 1)]
+        short = (
+            median(len(text.split()) for example in examples for text in example.captions)
+            <= SHORT_ANSWER_WORDS
+        )
+
+        def validate() -> float:
+            if short:
+                return score_answers(self.model, self.validation, held_out, beams=1).figures["accuracy"]
+            batches = self.validation.conversation_batches(self.validation.conversations_of(held_out))
+            return mean_loss(map(self.network, batches))
+
+        return Stage(
+            "answering",
+            self.loss,
+            learns,
+            self.batches,
+            validate,
+            self.recipe,
+            higher_is_better=short,
+            main=True,
+        )
+
+    def batches(self, items: Tensor, step: int) -> Iterator[ConversationBatch]:  # type: ignore[override]
+        for batch in self.train.conversation_batches(
+            self.train.conversations_of(distributed.own_share(items))
+        ):
+            yield batch._replace(weight=0.0) if distributed.is_idle(len(items)) else batch

@@ -1,0 +1,177 @@
+"""Scoring a model on one split of cached features."""
+
+import time
+from dataclasses import dataclass, field, replace
+from functools import singledispatch
+from typing import Any
+
+import torch
+
+from modalign.datasets.conversations import Turn
+from modalign.evaluation import (
+    Ranks,
+    Statistic,
+    answer_accuracy,
+    caption_scores,
+    ratio_statistic,
+    word_error_rate,
+)
+from modalign.features.conversations import ConversationDataset
+from modalign.features.dataset import FeatureDataset
+from modalign.models import scoring
+from modalign.models.model import Model, RetrievalModel, TextModel
+from modalign.models.writer import as_turns
+from modalign.progress import progress
+
+GENERATION_BATCH = 64
+
+
+@dataclass
+class Scores:
+    """`figures` is what gets printed. `statistics` has the first view's metrics by item, for intervals."""
+
+    figures: dict[str, Any] = field(default_factory=dict)
+    statistics: dict[str, Statistic] = field(default_factory=dict)
+    control: dict[str, Statistic] = field(default_factory=dict)
+    ranks: dict[tuple[str, str], Ranks] = field(default_factory=dict)  # By view and scoring rule.
+    rerank_ms: float = 0.0
+    captions: list[str] = field(default_factory=list)
+
+
+@singledispatch
+def score(model: Model, dataset: FeatureDataset, beams: int | None = None) -> Scores:
+    """Recall for a retrieval model, and caption scores for one that writes."""
+    raise NotImplementedError
+
+
+@score.register
+def _score_recall(model: RetrievalModel, dataset: FeatureDataset, beams: int | None = None) -> Scores:
+    ranks, rerank_ms = {}, 0.0
+    for view in _views(model, dataset):
+        embedded = scoring.embed_view(model, dataset, view, with_tokens=bool(model.spec.reranker))
+        for rule in scoring.available_rules(model):
+            started = time.perf_counter()
+            ranks[view, rule] = ranked = scoring.rank(model, *embedded, view, rule)
+            if rule == "reranked" and not rerank_ms:
+                rerank_ms = (
+                    1000 * (time.perf_counter() - started) / (len(ranked.to_text) + len(ranked.to_media))
+                )
+    scores = recall_scores(ranks)
+    scores.figures["default_rule"] = model.spec.scoring.rule
+    return replace(scores, rerank_ms=rerank_ms)
+
+
+def recall_scores(ranks: dict[Any, Ranks]) -> Scores:
+    """From ranks, by view and rule. The first view is the main one."""
+    scores, (main_view, _) = Scores({"by_view": {}}, ranks=ranks), next(iter(ranks))
+    for (view, rule), ranked in ranks.items():
+        figures = scores.figures if rule == "cosine" else scores.figures.setdefault(rule, {})
+        figures |= ranked.metrics(view)
+        if rule == "cosine":
+            figures["by_view"][view] = ranked.mean_recall
+        if view == main_view:
+            figures["mean_recall"] = ranked.mean_recall
+            prefix = "" if rule == "cosine" else f"{rule} "
+            scores.statistics[f"{prefix}mean_recall"] = ranked.statistic()
+            scores.statistics[f"{prefix}{view}_to_text R@1"] = ranked.statistic("to_text", 1)
+            scores.statistics[f"{prefix}text_to_{view} R@1"] = ranked.statistic("to_media", 1)
+    return scores
+
+
+@score.register
+def _score_captions(model: TextModel, dataset: FeatureDataset, beams: int | None = None) -> Scores:
+    model.load_towers()
+    if isinstance(dataset, ConversationDataset):
+        return score_answers(model, dataset, torch.arange(len(dataset.examples)), beams)
+    views = _views(model, dataset)
+    written = {view: _write_captions(model, dataset, view, beams) for view in views}
+    scores = written_scores(dataset, written)
+    items = dataset.members(views[0])
+    for statistics, shown in ((scores.statistics, items), (scores.control, items[_others(len(items))])):
+        losses, counts = torch.zeros(2, len(items))
+        for batch in dataset.caption_batches(shown, views[0]):
+            places = batch.media.places
+            captions = [dataset.items[item].captions for item in items[places].tolist()]
+            with torch.no_grad():
+                loss, count = model.network.losses(batch._replace(captions=captions))
+            losses[places], counts[places] = loss.cpu(), count.cpu().float()
+        statistics["loss"] = ratio_statistic(losses, counts)
+    scores.figures["loss"] = scores.statistics["loss"].value
+    scores.figures["wrong_media"]["loss"] = scores.control["loss"].value
+    return scores
+
+
+def written_scores(dataset: FeatureDataset, written: dict[str, list[str]]) -> Scores:
+    """From a caption for each item of each view. The first view is the main one."""
+    references = {
+        view: [dataset.items[item].captions for item in dataset.members(view).tolist()] for view in written
+    }
+    (view, captions), *other_views = written.items()
+    scores = Scores(captions=captions)
+    swapped = [captions[place] for place in _others(len(captions)).tolist()]
+    for statistics, candidates in ((scores.statistics, captions), (scores.control, swapped)):
+        text = caption_scores(candidates, references[view])
+        statistics |= {"cider": text.cider_statistic, "bleu4": text.bleu4_statistic}
+        if view == "audio":
+            statistics["wer"] = word_error_rate(candidates, references[view])
+    scores.figures = {name: statistic.value for name, statistic in scores.statistics.items()}
+    scores.figures["by_view"] = {view: scores.figures["cider"]} | {
+        other: caption_scores(candidates, references[other]).cider for other, candidates in other_views
+    }
+    scores.figures["wrong_media"] = {name: statistic.value for name, statistic in scores.control.items()}
+    return scores
+
+
+@torch.no_grad()
+def score_answers(
+    model: TextModel, dataset: ConversationDataset, examples: torch.Tensor, beams: int | None
+) -> Scores:
+    """Each of the assistant's turns is asked for, after the true turns before it."""
+    asked: list[tuple[Turn, ...]] = []
+    answers: list[list[tuple[str, ...]]] = []
+    for example in examples.tolist():
+        answers.append([])
+        for turns, last_answers in dataset.examples[example].conversations:
+            for place in (place for place, turn in enumerate(turns) if turn.role == "assistant"):
+                asked.append(turns[:place])
+                answers[-1].append((place == len(turns) - 1 and last_answers) or (turns[place].text,))
+    language, written = model.language, []
+    search = language.beams if beams is None else beams, language.max_new_tokens, language.length_penalty
+    with progress(f"Answering with {model.spec.fusion}", len(asked)) as advance:
+        for batch in dataset.conversation_batches(asked):
+            written += model.language_model.reply(
+                model.network.prefixes(batch.media), as_turns(batch.conversations), *search
+            )
+            advance(len(batch.conversations))
+    remaining = iter(written)
+    replies = [[next(remaining) for _ in forms] for forms in answers]
+    accuracy = answer_accuracy(replies, answers)
+    figures = {
+        "accuracy": accuracy.value,
+        "questions": len(asked),
+        "by_view": {model.spec.views[0]: accuracy.value},
+    }
+    return Scores(figures, {"accuracy": accuracy}, captions=[first for first, *_ in replies])
+
+
+def _others(count: int) -> torch.Tensor:
+    """For the control, another item for each. Shuffled, since files are often sorted by class."""
+    order = torch.randperm(count, generator=torch.Generator().manual_seed(0))
+    return order.roll(1)[order.argsort()]
+
+
+@torch.no_grad()
+def _write_captions(model: TextModel, dataset: FeatureDataset, view: str, beams: int | None) -> list[str]:
+    items, network = dataset.members(view), model.network
+    written: dict[int, str] = {}
+    with progress(f"Captioning with {model.spec.fusion}", len(items)) as advance:
+        for chunk in dataset.chunks(items, view, GENERATION_BATCH):
+            prompt = network.prompt_for(chunk.features)
+            lines = model.write(network.encode(chunk), prompt, beams, model.language.max_new_tokens)
+            written.update(zip(chunk.places.tolist(), lines, strict=True))
+            advance(len(lines))
+    return [written[place] for place in range(len(items))]
+
+
+def _views(model: Model, dataset: FeatureDataset) -> list[str]:
+    return [view for view in model.spec.views if dataset.has(view).any()]
