@@ -2,8 +2,9 @@
 
 from modalign.datasets.audio import load_audio
 from modalign.datasets.images import load_image
+from modalign.datasets.inspection import describe, inspect_data
 from modalign.datasets.items import Item, Pairs
-from modalign.datasets.loading import describe, inspect_data, load_pairs
+from modalign.datasets.loading import load_pairs
 from modalign.datasets.media import Media, as_media
 from modalign.datasets.modality import modality_of
 from modalign.datasets.options import ReadOptions

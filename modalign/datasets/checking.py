@@ -42,7 +42,11 @@ def check_rows(rows: list[Row], sign: bool) -> tuple[list[Row], list[Problem], d
     bad: dict[tuple[str, str], list[Row]] = {}
     for row in rows:
         # A broken file is one problem, however many rows name it; a row's own problems stay apart.
-        found = [(faults[entry], "") for entry in dict.fromkeys(row.attachments) if entry in faults]
+        found = (
+            [(faults[entry], "") for entry in dict.fromkeys(row.attachments) if entry in faults]
+            if faults
+            else []
+        )
         if own := row.problem or _row_fault(row):
             found.append((own, row.place))
         for problem in found:
@@ -63,20 +67,21 @@ def _problem(fault: str, rows: list[Row]) -> Problem:
 
 def _row_fault(row: Row) -> str | None:
     if row.conversation:
-        return next(filter(None, (_text_fault("a turn", turn.text) for turn in row.conversation.turns)), None)
+        faults = (_text_fault(turn.text) for turn in row.conversation.turns)
+        return next((f"a turn {fault}" for fault in faults if fault), None)
     if not row.media:
         return "it names no picture or sound."
-    what = f"the caption of {next(iter(row.media.values())).name}"
-    return _text_fault(what, row.caption) if row.caption else f"{what} is empty."
+    fault = _text_fault(row.caption) if row.caption else "is empty."
+    return fault and f"the caption of {next(iter(row.media.values())).name} {fault}"
 
 
-def _text_fault(what: str, text: str) -> str | None:
+def _text_fault(text: str) -> str | None:
     if len(text) > MAX_CAPTION_CHARACTERS:
-        return f"{what} is longer than the limit of {MAX_CAPTION_CHARACTERS:,} characters."
+        return f"is longer than the limit of {MAX_CAPTION_CHARACTERS:,} characters."
     try:
         text.encode()
     except UnicodeEncodeError:  # Half of an emoji's JSON escape, which tokenizers refuse.
-        return f"{what} holds half of a Unicode surrogate pair."
+        return "holds half of a Unicode surrogate pair."
     return None
 
 

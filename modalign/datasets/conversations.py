@@ -112,8 +112,6 @@ def read_turns(
     everything = [part for _, parts in turns for part in parts]
     placed = {part.modality for part in everything if not isinstance(part, str)}
     asked[0][:0] = [one for one in media if one.modality not in placed]
-    if not all(asked):
-        raise ModalignError("a user turn is empty.")
     fillers = {modality: _fillers(modality, everything, media) for modality in sorted(placed)}
     return tuple(
         Turn(role, tuple(next(fillers[p.modality]) if isinstance(p, _Placeholder) else p for p in parts))
@@ -145,8 +143,8 @@ def _read_message(
     elif content is not None:
         parts = [_read_part(content, find)]
     parts = [part for raw in parts if (part := plain_text(raw) if isinstance(raw, str) else raw)]
-    if role == "assistant" and not parts:
-        raise ModalignError("the answer is empty.")
+    if role != "system" and not parts:
+        raise ModalignError("the answer is empty." if role == "assistant" else "a user turn is empty.")
     if role == "assistant" and not all(isinstance(part, str) for part in parts):
         raise ModalignError("an assistant turn holds a picture or sound. It can hold only text.")
     return role, parts
@@ -161,7 +159,9 @@ def _read_part(part: Any, find: Callable[[Any], Media]) -> _Part:
     fields = {key: value for key, value in part.items() if value is not None}
     kind = str(fields.get("type") or next(iter(fields), None))
     if kind == "text":
-        return _read_part(fields.get("text", ""), find)
+        if "text" not in fields:
+            raise ModalignError("a part of the type 'text' has no text.")
+        return _read_part(fields["text"], find)
     if (modality := _MODALITY_OF_PART.get(kind)) is None:
         raise ModalignError(f"a part has the type {kind!r}, which is none of text, image and audio.")
     if (

@@ -37,6 +37,10 @@ class ReadOptions:
     prefers_conversations: ClassVar[bool] = False
 
     @property
+    def asks_for_conversations(self) -> bool:
+        return bool(self.prefers_conversations or self.question_column or self.answer_column)
+
+    @property
     def ignores_splits(self) -> bool:
         return self.split_column == "none"
 

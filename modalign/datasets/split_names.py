@@ -22,6 +22,7 @@ _LABEL_OF_WORD = {
     **PLAIN_NAMES,
     **{"trn": "train", "trainval": "train", "tst": "test", "devtest": "test", "dev": "dev", "devel": "dev"},
     **{"development": "development", "eval": "eval", "evaluation": "eval"},
+    **{"validate": "val", "testdev": "test"},
     **{"holdout": "holdout", "heldout": "holdout"},
 }
 HELD_OUT = frozenset({"val", "dev", "test", "eval", "holdout"})
@@ -84,6 +85,7 @@ def is_split_column(column: str) -> bool:
     return bool(_SPLIT_COLUMN.fullmatch(column)) or {"train", "test"} <= set(column.split("_"))
 
 
+@functools.lru_cache(maxsize=1024)
 def flag_label(column: str) -> str | None:
     """The split that a column of true and false marks, as "is_test" does."""
     label, subject = parse_name(column)

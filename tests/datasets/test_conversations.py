@@ -196,16 +196,47 @@ def test_questions_in_shards(tmp_path):
     assert talks(pairs) == [[[("user", "[0]", "What?"), ("assistant", "It")]]]
 
 
+def test_a_shards_conversation_never_names_a_file_outside_it(folder):
+    outside = str(folder / "1.png")
+    listed = json.dumps({"images": [outside], "conversations": llava("<image>", "It")}).encode()
+    inline = json.dumps({"messages": messages([{"type": "image", "path": outside}], "It")}).encode()
+    shard = write_tar(folder / "0.tar", [("a.png", picture(0)), ("a.json", listed)])
+    assert talks(load_pairs(shard)) == [[[("user", "[0]"), ("assistant", "It")]]]
+    with pytest.raises(ModalignError, match="only a shard's members"):
+        load_pairs(write_tar(folder / "1.tar", [("a.json", inline)]))
+
+
+def test_questions_by_id_and_by_split(folder):
+    records = [{"imageId": n, "question": "What?", "answer": f"it {n}"} for n in range(3)]
+    by_id = load_pairs(write(folder / "a.json", json.dumps({f"q{n}": one for n, one in enumerate(records)})))
+    assert [item.name for item in by_id.items] == [str(folder / f"{n}.png") for n in range(3)]
+    lists = {"train": records[:1], "validate": records[1:2], "testdev": records[2:]}
+    by_split = load_pairs(write(folder / "a.json", json.dumps(lists)))
+    assert [item.split for item in by_split.items] == ["train", "val", "test"] and not by_split.carved
+
+
+def test_questions_win_over_caption_files_only_when_asked_for(folder):
+    for number in range(30):
+        write(folder / f"{number}.txt", "a dog")
+    write(folder / "a.txt", "a tone")
+    write(folder / "questions.csv", "image_id,question,answer\n0,What?,dog\n")
+    assert not load_pairs(folder).has_conversations
+    assert load_pairs(folder, prefer_conversations=True).items[0].captions == ("dog",)
+
+
 @pytest.mark.parametrize(
     ("record", "cause"),
     [
         ({"conversations": llava("<image>What?")}, "no assistant turn"),
+        ({"conversations": llava("<image>What?", "Hello")[::-1]}, "no assistant turn"),
         ({"conversations": [{"from": "tool", "value": "x"}]}, "the role 'tool'"),
         ({"conversations": llava("<image><image>", "It")}, "2 <image> placeholders for 1 picture"),
         ({"conversations": llava("<image>", "It"), "image": None}, "1 <image> placeholder for 0 pictures"),
         ({"conversations": llava("<image>What?", " ")}, "the answer is empty"),
         ({"conversations": llava("<image>", "It", "", "So")}, "a user turn is empty"),
         ({"conversations": llava("<image>\ud83d", "It")}, "surrogate"),
+        ({"conversations": llava(None, "It")}, "a user turn is empty"),
+        ({"conversations": messages([{"type": "image"}, {"type": "text", "text": None}], "It")}, "no text"),
         ({"conversations": "Hello"}, "no list of messages"),
         ({"conversations": messages([{"type": "video"}], "It")}, "the type 'video'"),
         ({"conversations": messages("What?", [{"type": "image"}])}, "only text"),

@@ -107,14 +107,15 @@ def _read_folder(folder: Path, options: ReadOptions) -> Reading:
     tables = [path for path in contents.candidates if _kind(path) != "text"]
     found = search.likeliest(tables)
     captioned = sum(bool(sample.text) for sample in contents.samples)
-    is_asked = options.prefers_conversations or options.question_column or options.answer_column
-    if is_asked or not (captioned or _are_plain(found)):
-        found = search.likeliest(tables, conversations=True) or found
+    if options.asks_for_conversations or not (captioned or _are_plain(found)):
+        conversations = search.likeliest(tables, conversations=True)
+        if conversations and (options.asks_for_conversations or _are_plain(conversations) or not found):
+            found, captioned = conversations, 0
     if not found and not captioned:
         texts = [path for path in contents.candidates if _kind(path) == "text"]
         found = search.likeliest(list(filter(contents.may_hold_captions, texts)))
 
-    if found and (_are_plain(found) or len(_media_names(found.values())) > captioned):
+    if found and (_are_plain(found) or not captioned or len(_media_names(found.values())) > captioned):
         found = _one_for_each_split(folder, found)
         reading = _join(found)
     elif captioned:

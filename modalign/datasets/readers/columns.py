@@ -14,7 +14,7 @@ CAPTION_NAMES = (
     *("caption", "captions", "text", "txt", "sentence", "sentences", "description"),
     *("transcription", "transcript", "comment", "title"),
 )
-CONVERSATION_NAMES = ("conversations", "messages", "conversation", "dialog", "dialogue", "chat", "turns")
+CONVERSATION_NAMES = ("conversations", "messages", "conversation", "dialogue")
 QUESTION_NAMES = ("question", "question_text", "questions", "query", "prompt", "instruction", "problem", "q")
 ANSWER_NAMES = (
     *("answers", "answer", "answer_text", "multiple_choice_answer", "direct_answers"),
@@ -43,7 +43,7 @@ MEDIA_FLAGS = "--image-column or --audio-column"
 PLAIN_TYPES = re.compile(r"(large_)?string|u?int|bool|dictionary")  # As Arrow names them.
 _NUMBERED_CAPTION = re.compile(r"caption_?\d+")
 # "images", "audio_paths", "image_2": only a conversation can hold more than one.
-_SEVERAL_MEDIA = {
+SEVERAL_MEDIA = {
     modality: re.compile(rf"(?:{'|'.join(names)})(?:s|_?(\d+)(?:_path|_file)?)")
     for modality, names in MEDIA_NAMES.items()
 }
@@ -115,6 +115,13 @@ class Columns:
             self.notes.append(f"The column {first} is used, not {' or '.join(others)}. {flag} picks another.")
         return present[0] if present else None
 
+    def take(self, role: str, chosen: str | None, names: Iterable[str]) -> None:
+        """Find the column of the questions or of the answers."""
+        flag = f"--{role}-column"
+        if not (name := self.chosen(chosen, flag) if chosen else self.usual(names, flag)):
+            raise self.refusal(f"{role} column", flag)
+        self.dialogue = {role: name} | self.dialogue
+
 
 @functools.lru_cache(maxsize=1024)
 def normalise(name: object) -> str:
@@ -170,43 +177,31 @@ def find_columns(header: Iterable[object], source: str, options: ReadOptions) ->
 
 def _find_texts(columns: Columns, options: ReadOptions) -> None:
     """A table that names both its media and its captions holds captions, unless the caller asks otherwise."""
-    unused = set(columns.unused)
-    numbered = list(filter(_NUMBERED_CAPTION.fullmatch, columns.unused))
-    is_chosen = bool(options.question_column or options.answer_column)
-    is_asked = is_chosen or options.prefers_conversations
+    unused, numbered = set(columns.unused), list(filter(_NUMBERED_CAPTION.fullmatch, columns.unused))
+    is_chosen = options.question_column or options.answer_column
+    has_questions = is_chosen or (unused & {*QUESTION_NAMES} and unused & {*ANSWER_NAMES})
+    has_messages = not is_chosen and unused & {*CONVERSATION_NAMES}
     has_captions = columns.captions or (columns.media and (numbered or unused & {*CAPTION_NAMES}))
-    has_questions = unused & {*QUESTION_NAMES} and unused & {*ANSWER_NAMES}
-    talk = None if is_chosen else next((name for name in CONVERSATION_NAMES if name in unused), None)
 
-    if has_captions and not is_asked:
-        if talk or has_questions:
-            columns.notes.append("The captions are read. --objective answer reads the conversations instead.")
-    elif talk:
-        columns.dialogue, columns.may_infer_media = {"conversation": talk}, False
-    elif has_questions or is_chosen or (is_asked and "text" in unused and unused & {*ANSWER_NAMES}):
-        for role, chosen, names in (
-            ("answer", options.answer_column, ANSWER_NAMES),
-            (
-                "question",
-                options.question_column,
-                QUESTION_NAMES if has_questions else (*QUESTION_NAMES, "text"),
-            ),
-        ):
-            flag = f"--{role}-column"
-            if not (name := columns.chosen(chosen, flag) if chosen else columns.usual(names, flag)):
-                raise columns.refusal(f"{role} column", flag)
-            columns.dialogue = {role: name} | columns.dialogue
-
-    if columns.dialogue:
+    if (has_messages or has_questions) and (options.asks_for_conversations or not has_captions):
         columns.captions = []
-    elif numbered and not columns.captions:
+        if has_messages:
+            columns.dialogue["conversation"] = next(name for name in CONVERSATION_NAMES if name in unused)
+            columns.may_infer_media = False  # Text alone has ids too.
+        else:
+            columns.take("answer", options.answer_column, ANSWER_NAMES)
+            columns.take("question", options.question_column, QUESTION_NAMES)
+        return
+    if has_messages or has_questions:
+        columns.notes.append("The captions are read. --objective answer reads the conversations instead.")
+    if numbered and not columns.captions:
         columns.captions = ["caption", *numbered] if "caption" in unused else numbered
     elif not columns.captions and (caption := columns.usual(CAPTION_NAMES, "--caption-column")):
         columns.captions = [caption]
 
 
 def _find_more_media(columns: Columns, options: ReadOptions) -> None:
-    for modality, pattern in _SEVERAL_MEDIA.items():
+    for modality, pattern in SEVERAL_MEDIA.items():
         matches = filter(None, map(pattern.fullmatch, columns.unused))
         for match in sorted(matches, key=lambda match: int(match[1] or 0)):
             if modality not in columns.media:

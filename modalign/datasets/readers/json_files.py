@@ -11,8 +11,10 @@ from modalign.datasets.modality import modality_of
 from modalign.datasets.options import ReadOptions
 from modalign.datasets.readers.columns import ANSWER_NAMES, NotACaptionFile
 from modalign.datasets.readers.locating import Locator
-from modalign.datasets.readers.rows import Reading, Record, read_records
+from modalign.datasets.readers.rows import Reading, Record
+from modalign.datasets.readers.tables import read_records
 from modalign.datasets.readers.text import numbered_lines
+from modalign.datasets.split_names import labels_of_names
 from modalign.errors import ModalignError
 
 _COCO_FOLDER = re.compile(r"(?:train|val|test)\d{4}")
@@ -91,10 +93,14 @@ def _entries(path: Path, document: Any) -> list[Any]:
     if not isinstance(document, dict):
         raise NotACaptionFile(f"{path} holds no list of objects with a picture or sound and a caption.")
     lists = [key for key in document if _objects(document, key)]
+    if document and all(isinstance(value, dict) for value in document.values()):  # By id, as in GQA.
+        return [{"id": key, **value} for key, value in document.items()]
     is_record = any(isinstance(value, str) and modality_of(value) for value in document.values())
     is_record |= any(key in ANSWER_NAMES or {"role", "from"} & {*document[key][0]} for key in lists)
     if is_record or not lists:
         return [document]
+    if len(lists) > 1 and len(labels_of_names(lists)) == len(lists):
+        return [{**entry, "split": key} for key in lists for entry in document[key]]
     if len(lists) > 1:
         raise NotACaptionFile(f"{path} holds several lists ({examples(lists)}). Save them as one list.")
     return document[lists[0]]

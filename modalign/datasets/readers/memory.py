@@ -14,14 +14,8 @@ from modalign.datasets.modality import detect_modality, modality_of
 from modalign.datasets.options import ReadOptions
 from modalign.datasets.readers.columns import PLAIN_TYPES, Columns, find_columns, normalise
 from modalign.datasets.readers.locating import Locator
-from modalign.datasets.readers.rows import (
-    Reading,
-    Record,
-    join_readings,
-    label_names,
-    read_records,
-    read_table,
-)
+from modalign.datasets.readers.rows import Reading, Record, join_readings
+from modalign.datasets.readers.tables import label_names, read_records, read_table
 from modalign.datasets.split_names import PLAIN_NAMES, labels_of_names
 from modalign.errors import ModalignError
 

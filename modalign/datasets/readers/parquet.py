@@ -12,7 +12,8 @@ from modalign.datasets.media import Media, as_media, is_number, is_stored_file
 from modalign.datasets.options import ReadOptions
 from modalign.datasets.readers.columns import PLAIN_TYPES, Columns, find_columns, normalise
 from modalign.datasets.readers.locating import Locator
-from modalign.datasets.readers.rows import Reading, Record, label_names, read_table
+from modalign.datasets.readers.rows import Reading, Record
+from modalign.datasets.readers.tables import label_names, read_table
 from modalign.errors import ModalignError, import_extra
 
 BATCH_ROWS = 64

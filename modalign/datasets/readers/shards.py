@@ -13,19 +13,21 @@ from pathlib import Path
 from typing import IO, Any
 
 from modalign.datasets.limits import MAX_MEMBER_BYTES, MAX_TEXT_MEMBER_BYTES
-from modalign.datasets.media import Media
+from modalign.datasets.media import FileMedia, Media
 from modalign.datasets.modality import modality_of
 from modalign.datasets.options import ReadOptions
 from modalign.datasets.readers.columns import (
     CAPTION_NAMES,
     FILE_NAMES,
     MEDIA_NAMES,
+    SEVERAL_MEDIA,
     chosen_media_columns,
     normalise,
 )
 from modalign.datasets.readers.json_files import parse_json
 from modalign.datasets.readers.locating import Locator
-from modalign.datasets.readers.rows import Reading, Record, read_records
+from modalign.datasets.readers.rows import Reading, Record
+from modalign.datasets.readers.tables import read_records
 from modalign.datasets.readers.text import GZIP_ERRORS, decode_text, numbered_lines
 from modalign.datasets.split_names import is_split_column
 from modalign.errors import ModalignError
@@ -90,6 +92,11 @@ class _BoundedHeader(tarfile.TarInfo):
         return super()._proc_member(archive)  # type: ignore[misc]
 
 
+class _MembersOnly(Locator):
+    def _as_written(self, written: str) -> FileMedia:
+        raise ModalignError(f"it names the file {written}, but only a shard's members are read.")
+
+
 def read_shard(path: Path, options: ReadOptions) -> Reading:
     records: list[Record] = []
     samples = _samples(path)
@@ -101,7 +108,7 @@ def read_shard(path: Path, options: ReadOptions) -> Reading:
         except ValueError as error:
             records.append((place, str(error)))
     reading = read_records(
-        "WebDataset shards", str(path), records, Locator(None, options), options, may_infer_media=False
+        "WebDataset shards", str(path), records, _MembersOnly(None, options), options, may_infer_media=False
     )
     if has_text_members and not options.caption_column:
         reading.columns["caption"] = "txt"
@@ -164,6 +171,12 @@ def _cells(members: dict[str, ShardMember], options: ReadOptions) -> dict[str, A
         if isinstance(document, dict):
             # Paths in there describe the machine that wrote the shard. Only members are media.
             hidden = _PATH_FIELDS | {normalise(column) for column in chosen.values()}
+            hidden |= {
+                name
+                for name in map(normalise, document)
+                for many in SEVERAL_MEDIA.values()
+                if many.fullmatch(name)
+            }
             cells = {key: value for key, value in document.items() if normalise(key) not in hidden}
 
     for field, member in members.items():

@@ -21,7 +21,8 @@ from modalign.datasets.modality import modality_of
 from modalign.datasets.options import ReadOptions
 from modalign.datasets.readers.columns import MEDIA_FLAGS, Columns, NotACaptionFile, find_columns, normalise
 from modalign.datasets.readers.locating import Locator
-from modalign.datasets.readers.rows import SAMPLED_RECORDS, Reading, Record, read_records, read_table
+from modalign.datasets.readers.rows import Reading, Record
+from modalign.datasets.readers.tables import SAMPLED_RECORDS, read_records, read_table
 from modalign.datasets.split_names import PLAIN_NAMES
 from modalign.errors import ModalignError
 
@@ -105,11 +106,7 @@ def read_delimited(path: Path, text: str, options: ReadOptions) -> Reading:
         if header.delimiter not in UNQUOTED_DELIMITERS:
             raise
         table = list(_split_cells(path, lines, header, locator, quoted=False))
-    records = (
-        _record(f"{path.name} line {number}", cells, header)
-        for number, cells in table
-        if any(map(str.strip, cells)) and not _repeats_header(cells, header.names)
-    )
+    records = _records(path.name, table, header)
     layout = {"\t": "TSV", " ": "transcript list"}.get(header.delimiter, "CSV")
     reading = read_table(layout, records, header.columns, locator)
     if header.numbered:
@@ -276,22 +273,26 @@ def _swallows_rows(cells: list[str], delimiter: str, locator: Locator) -> bool:
 
 def _repeats_header(cells: list[str], header: list[str]) -> bool:
     """Files that were joined end to end hold their header again."""
-    return len(cells) == len(header) and all(normalise(a) == b for a, b in zip(cells, header, strict=True))
+    may_repeat = cells[0].strip()[-1:].casefold() in (header[0][-1:], "-")  # Normalising every row is slow.
+    return may_repeat and list(map(normalise, cells)) == header
 
 
-def _record(place: str, cells: list[str], header: _Header) -> Record:
-    delimiter, names, columns = header.delimiter, header.names, header.columns
+def _records(name: str, table: list[tuple[int, list[str]]], header: _Header) -> Iterator[Record]:
+    names, lists = header.names, header.columns.lists
     named = max(index for index, name in enumerate(names) if name) + 1
-    if any(map(str.strip, cells[named:])):
-        return (
-            place,
-            f"it has more cells than the header. Put quotes around a caption that holds {delimiter!r}.",
-        )
-    record: dict[str, Any] = dict(zip(names, cells, strict=False))
-    for name in columns.lists:
-        if isinstance(cell := record.get(name), str):
-            record[name] = [] if columns.dialogue and cell == "[]" else _unpack_list(cell)
-    return place, record
+    too_many = (
+        f"it has more cells than the header. Put quotes around a caption that holds {header.delimiter!r}."
+    )
+    for number, cells in table:
+        if not any(map(str.strip, cells)) or _repeats_header(cells, names):
+            continue
+        record: dict[str, Any] = dict(zip(names, cells, strict=False))
+        for column in lists:
+            if "[" in (cell := record.get(column, "")):
+                record[column] = (
+                    [] if cell == "[]" and column in header.columns.media_names else _unpack_list(cell)
+                )
+        yield f"{name} line {number}", too_many if any(map(str.strip, cells[named:])) else record
 
 
 def _unpack_list(cell: str) -> Any:
