@@ -138,8 +138,8 @@ def _read_message(
         names = "|".join(map(re.escape, {*tags, "image"} if is_llava else tags))
         pieces = enumerate(re.split(f"<({names})>", content))
         parts = [_Placeholder(piece) if number % 2 else piece for number, piece in pieces]
-    elif isinstance(content, list | tuple) or getattr(content, "ndim", 0):
-        parts = [_read_part(part, find) for part in _as_list(content)]
+    elif (listed := _as_list(content)) or isinstance(content, list):
+        parts = [_read_part(part, find) for part in listed]
     elif content is not None:
         parts = [_read_part(content, find)]
     parts = [part for raw in parts if (part := plain_text(raw) if isinstance(raw, str) else raw)]

@@ -97,7 +97,10 @@ def test_the_commonest_answer_is_learned_and_all_are_kept(folder, answer, learne
 @pytest.mark.parametrize(
     "table",
     [
-        "image_2,image_1,question,answer\n1.png,0.png,Same?,no\n0.png,1.png,Same?,no\n,2.png,Same?,no\n",
+        *(
+            f"{header},question,answer\n1.png,0.png,Same?,no\n0.png,1.png,Same?,no\n,2.png,Same?,no\n"
+            for header in ("image_2,image_1", "Right Image,Left Image", "second_image,image", "img_b,img_a")
+        ),
         'images,question,answer\n"[""0.png"", ""1.png""]",Same?,no\n"[\'1.png\', \'0.png\']",Same?,no\n'
         "2.png,Same?,no\n",
     ],

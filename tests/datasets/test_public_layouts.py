@@ -372,3 +372,29 @@ def test_a_tuple_of_other_things_is_not_read_as_media_and_caption(entry):
 
 def test_a_class_number_beside_a_picture_is_its_caption():
     assert load_pairs([(np.ones((28, 28), "uint8"), 7)]).items[0].captions == ("7",)
+
+
+def test_namesakes_in_dev_and_val_folders_stay_apart(tmp_path):
+    for number, split in enumerate(("dev", "val", "eval")):
+        write(tmp_path / f"data/{split}/a.png", picture(number))
+        write(tmp_path / f"captions/{split}.csv", f"file_name,caption\na.png,{split}\n")
+    found = {
+        item.media["image"].path.parent.name: (*item.captions, item.split)
+        for item in load_pairs(tmp_path).items
+    }
+    assert found == {"dev": ("dev", "train"), "val": ("val", "val"), "eval": ("eval", "test")}
+
+
+def test_class_folders_with_split_lists_in_two_formats(tmp_path):
+    for number in range(6):
+        write(tmp_path / f"images/{('pho', 'apple_pie')[number % 2]}/p{number}.png", picture(number))
+    for split, names in {"train": ["pho/p0", "apple_pie/p1", "pho/p2"], "test": ["pho/p4"]}.items():
+        write(tmp_path / f"meta/{split}.txt", "\n".join(names))
+        write(tmp_path / f"meta/{split}.json", json.dumps({"pho": names}))
+    pairs = load_pairs(tmp_path)
+    assert len(pairs) == 4 and [item.media["image"].path.name for item in pairs.split("test")] == ["p4.png"]
+
+
+def test_several_files_for_one_caption_are_refused_as_such():
+    with pytest.raises(ModalignError, match="several files for one caption"):
+        load_pairs([{"image": ["a.png", "b.png"], "caption": "two"}])

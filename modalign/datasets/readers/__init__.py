@@ -344,9 +344,16 @@ def _one_for_each_split(folder: Path, readings: dict[Path, Reading]) -> dict[Pat
 def _read_classes(contents: _Contents, refusals: dict[Path, str], options: ReadOptions) -> Reading:
     """Folder names are captions only if no file that could not be read is likely to hold the real ones."""
     folder, samples = contents.folder, contents.samples
-    lists = {path for path in contents.candidates if _is_text(path) and parse_name(path.name)[0]}
+    # A split list holds no captions, nor does its twin in another format.
+    lists = {
+        path.with_suffix(".txt")
+        for path in contents.candidates
+        if _is_text(path) and parse_name(path.name)[0]
+    }
     suspects = [
-        path for path in contents.candidates if path not in lists and contents.may_hold_captions(path)
+        path
+        for path in contents.candidates
+        if path.with_suffix(".txt") not in lists and contents.may_hold_captions(path)
     ]
     suspects += [path for path in contents.descriptions if path.suffix.lower() in (".txt", ".json", ".lab")]
     if not suspects and not options.caption_column and (reading := read_class_folders(samples, folder)):

@@ -42,9 +42,13 @@ TIME_NAMES = {
 MEDIA_FLAGS = "--image-column or --audio-column"
 PLAIN_TYPES = re.compile(r"(large_)?string|u?int|bool|dictionary")  # As Arrow names them.
 _NUMBERED_CAPTION = re.compile(r"caption_?\d+")
-# "images", "audio_paths", "image_2": only a conversation can hold more than one.
+# "images", "image_2", "left_image": only a conversation can hold more than one. Ordered as listed here.
+_POSITIONS = ("first", "second", "third", "left", "right", "before", "after", "a", "b", "c", "d")
+_POSITION = "|".join(_POSITIONS)
 SEVERAL_MEDIA = {
-    modality: re.compile(rf"(?:{'|'.join(names)})(?:s|_?(\d+)(?:_path|_file)?)")
+    modality: re.compile(
+        rf"(?:({_POSITION})_)?(?:{'|'.join(names)})(?:s|_?(\d+)|_({_POSITION}))?(?:_path|_file)?"
+    )
     for modality, names in MEDIA_NAMES.items()
 }
 MAX_COLUMNS_SHOWN = 30
@@ -201,9 +205,14 @@ def _find_texts(columns: Columns, options: ReadOptions) -> None:
 
 
 def _find_more_media(columns: Columns, options: ReadOptions) -> None:
+    def position(match: re.Match[str]) -> int:
+        word = match[1] or match[3]
+        return _POSITIONS.index(word) if word else int(match[2] or 0)
+
     for modality, pattern in SEVERAL_MEDIA.items():
-        matches = filter(None, map(pattern.fullmatch, columns.unused))
-        for match in sorted(matches, key=lambda match: int(match[1] or 0)):
+        # A second usual name, such as "image_path" beside "image", is the same file again.
+        names = [name for name in columns.unused if name not in MEDIA_NAMES[modality]]
+        for match in sorted(filter(None, map(pattern.fullmatch, names)), key=position):
             if modality not in columns.media:
                 columns.media[modality] = match[0]
             elif modality not in chosen_media_columns(options):

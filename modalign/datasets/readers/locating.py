@@ -154,7 +154,10 @@ class _Search(NamedTuple):
             return [self.locator.media(self.example.parent / (name + suffix))]
         if self.has_namesakes and (label := (split and _label(split)) or self.locator.label):
             shared = len(self.locator.nearby[0].parts)
-            paths = [path for path in paths if {*map(_label, path.parts[shared:-1])} <= {None, label}]
+            labels = {path: {*map(_label, path.parts[shared:-1])} - {None} for path in paths}
+            # "dev" and "val" are one split, unless the folders have both.
+            alike = {"dev", "val"} if label in ("dev", "val") and {label} not in labels.values() else {label}
+            paths = [path for path in paths if labels[path] <= alike]
             if not paths:
                 raise ModalignError(f"{name!r} exists only in the folder of another split.")
         paths = [path for path in paths if name.endswith(path.suffix)] or paths
@@ -173,8 +176,7 @@ def path_parts(name: str) -> list[str]:
 
 
 def _label(name: str) -> str | None:
-    label = parse_name(name)[0]
-    return "val" if label == "dev" else label
+    return parse_name(name)[0]
 
 
 def _media_under(folder: Path, skip: Sequence[Path] = ()) -> Iterator[Path]:

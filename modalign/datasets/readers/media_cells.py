@@ -10,7 +10,7 @@ from modalign.datasets.audio import ALREADY_CUT_TOLERANCE, Segment
 from modalign.datasets.conversations import Attachment
 from modalign.datasets.media import FileMedia, Media, as_media, is_number, is_stored_file, split_clip
 from modalign.datasets.modality import detect_modality, modality_of
-from modalign.datasets.readers.columns import MEDIA_FLAGS, TIME_NAMES, Columns
+from modalign.datasets.readers.columns import MEDIA_FLAGS, MEDIA_NAMES, TIME_NAMES, Columns
 from modalign.datasets.readers.locating import Locator, Lookup, path_parts
 from modalign.datasets.readers.rows import Cells, cell_text, is_blank
 from modalign.datasets.sound_files import duration
@@ -58,7 +58,11 @@ class MediaCells:
         media: list[Attachment] = []
         for (column, modality), cell in zip(self.modalities.items(), values, strict=True):
             lookup, earlier = self.lookups[column], [kind for kind, _ in media]
-            for value in _files_in(cell) if self.takes_lists else [cell]:
+            listed = _files_in(cell)
+            is_one_file = not self.takes_lists and (modality in MEDIA_NAMES or not (modality or earlier))
+            if is_one_file and len(listed) > 1 and name_in(listed[0]):
+                raise ModalignError("it lists several files for one caption. Give each a row of its own.")
+            for value in listed if self.takes_lists else [cell]:
                 # A number is an id only where files were found by it. Elsewhere it may be a sensor's reading.
                 name = name_in(value) if lookup.share or not isinstance(value, int) else None
                 repeats = not modality and earlier and modality_of((name or "").strip()) in (None, *earlier)
@@ -89,9 +93,9 @@ class MediaCells:
 
     def _infer_column(self, columns: Columns) -> bool:
         """Take the column that names the most files, unless another names as many other ones."""
-        modality, *others = [*filter(None, columns.media)] or [None]
-        if others:
+        if len(modalities := list(filter(None, columns.media))) > 1:
             return False
+        modality = next(iter(modalities), None)
         by_rank: dict[tuple[float, bool], dict[str, Lookup]] = {}
         for column in columns.written:
             is_id = bool(_ID_NAME.search(column))
