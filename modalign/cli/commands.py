@@ -109,9 +109,9 @@ def explain(models: list[str], **arguments: Any) -> None:
     print(modalign.explain(models, **arguments))
 
 
-def export(model: str, out: str) -> None:
-    """Write each tower, with its fusion, as ONNX."""
-    print(*modalign.export(model, out), sep="\n")
+def export(model: str, out: str, format: str) -> None:
+    """Write a model as ONNX, or for transformers."""
+    print(*modalign.export(model, out, format), sep="\n")
 
 
 def cache(as_json: bool, clear: bool) -> None:

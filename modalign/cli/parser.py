@@ -113,6 +113,9 @@ def build_parser() -> argparse.ArgumentParser:
 
     export = command(commands.export)
     export.add_argument("model", metavar="MODEL", help=MODEL_HELP)
+    export.add_argument(
+        "--format", default="onnx", help="onnx (default), or transformers for --fusion llava."
+    )
     export.add_argument("--out", required=True, metavar="DIR", help="The folder to write to.")
 
     cache = command(commands.cache, prints_json=True)

@@ -1,4 +1,4 @@
-"""A model's towers as ONNX graphs, with what it takes to feed them without modalign."""
+"""A model for use without modalign: its towers as ONNX graphs, or the whole as transformers' LLaVA."""
 
 from modalign.exporting.folder import export
 

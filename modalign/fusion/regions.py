@@ -33,11 +33,9 @@ def average_regions(tokens: Tokens, budget: int, parts: int = 1) -> Tokens:
     if layout.grid:
         members = _grid_regions(*layout.grid, cells, parts).to(mask.device) & mask[:, None]
     else:  # Stretches divide each item's own real tokens, so padding never moves them.
-        members = (
-            _spans(mask.cumsum(1)[:, None] - 1, mask.sum(1)[:, None, None], cells * parts) & mask[:, None]
-        )
-    weights = members / members.sum(-1, keepdim=True).clamp(min=1)
-    means = weights.to(tokens.values.dtype) @ tokens.values[:, layout.leading :]
+        places, lengths = mask.cumsum(1)[:, None] - 1, mask.sum(1)[:, None, None]
+        members = _spans(places, lengths, cells * parts) & mask[:, None]
+    means = _means(members, tokens)
     if layout.leading:
         first = tokens.values[:, :1].to(means.dtype)
         means = torch.cat([first, means], 1) if keeps_class_token else (first + means) / 2
@@ -67,8 +65,7 @@ def shrink_grid(tokens: Tokens, side: int) -> Tokens:
     rows, columns = (min(length, side) for length in layout.grid)
     leading = layout.leading
     members = _tiles(*layout.grid, rows, columns).to(tokens.mask.device) & tokens.mask[:, None, leading:]
-    weights = members / members.sum(-1, keepdim=True).clamp(min=1)
-    means = weights.to(tokens.values.dtype) @ tokens.values[:, leading:]
+    means = _means(members, tokens)
     return Tokens(
         torch.cat([tokens.values[:, :leading].to(means.dtype), means], 1),
         torch.cat([tokens.mask[:, :leading], members.any(-1)], 1),
@@ -118,6 +115,13 @@ class Skip(nn.Module):
         first, rest = regions.values.tensor_split([min(regions.layout.leading, 1)], 1)
         own = CLASS_TOKEN_GAIN * self.class_token(first)
         return torch.cat([own, self.regions(rest)], 1)
+
+
+def _means(members: Tensor, tokens: Tokens) -> Tensor:
+    """[B, K, D]: the mean of each row of `members` [B, K, N], which marks tokens after the leading ones."""
+    weights = members / members.sum(-1, keepdim=True).clamp(min=1)
+    # Padding the weights is cheaper than slicing the values, which would copy them.
+    return F.pad(weights.to(tokens.values.dtype), (tokens.layout.leading, 0)) @ tokens.values
 
 
 def _spans(places: Tensor, length: Tensor | int, count: int) -> Tensor:

@@ -223,6 +223,15 @@ class LanguageModel(nn.Module):
         """Raise what `conversation_loss` would, and count its cuts, given each medium's number of tokens."""
         return self._conversation_examples([[-1] * count for count in media_tokens], conversations)[1]
 
+    def embed_conversations(
+        self, prefix: Tokens | None, conversations: Sequence[Sequence[Turn]]
+    ) -> PromptInputs:
+        """What `reply` gives the model, ready for the assistant's next turn."""
+        media = self._media_ids(prefix)
+        return self._prompt_inputs(
+            prefix, [self.tokenizer.render(turns, media)[-1].ids for turns in conversations]
+        )
+
     @torch.no_grad()
     def reply(
         self,

@@ -23,7 +23,7 @@ from modalign.models.spec import LanguageSpec, ModelSpec
 from tests.encoders.samples import RATE, SAMPLES, noise, picture, tiny_encoder
 from tests.tiny_checkpoints import tiny_checkpoint
 
-MANUAL = Path(__file__).parents[1] / "docs" / "export.md"
+MANUAL = Path(__file__).parents[2] / "docs" / "export.md"
 TEXTS = [*SAMPLES["text"], "", "[END] the dog " * 200]
 PICTURES = [*SAMPLES["image"], picture(90, 20)]
 # From one sample to more than two windows of our own encoder.
