@@ -94,6 +94,9 @@ def workspace(tmp_path, monkeypatch, scenes, retrieval_model):
         )
     lines = [f"photos/{row}.jpg,a {('dog', 'cat')[row % 2]} in picture {row}\n" for row in range(20)]
     Path("pairs.csv").write_text("".join(["image,caption\n", *lines]))
+    questions = [f"photos/{row}.jpg,What is it?,a {('dog', 'cat')[row % 2]}\n" for row in range(20)]
+    Path("questions.csv").write_text("".join(["image,question,answer\n", *questions]))
+    shutil.copytree(tiny_checkpoint("llama"), "HuggingFaceTB/SmolLM2-135M")  # For transformers' own loaders.
     for row, name in enumerate(["a.jpg", "b.jpg"]):
         shutil.copy(f"photos/{row}.jpg", name)
     soundfile.write("bark.ogg", random.uniform(-0.5, 0.5, 8_000), 16_000)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from tokenizers import Tokenizer
 
-from modalign.encoders.hub import Checkpoint
+from modalign.encoders.hub import Checkpoint, LoadedCheckpoint
 from modalign.encoders.text import END, PAD, START, train_tokenizer
 from modalign.errors import ModalignError
 from modalign.kernels import accelerate
@@ -30,8 +30,9 @@ NO_ADAPTERS = {"lora_rank": 0, "lora_targets": "attention", "lora_dropout": 0.0}
 
 
 def load_language_model(
-    name: str,
+    name: Any,
     *,
+    tokenizer: Any = None,
     revision: str | None = None,
     dtype: torch.dtype = torch.float32,
     captions: Sequence[str] | None = None,
@@ -42,6 +43,7 @@ def load_language_model(
 ) -> LanguageModel:
     """Load a frozen model by Hugging Face id or folder, with weights in `dtype`, or make "scratch".
 
+    A transformers model that is loaded already is copied, and may bring its `tokenizer`.
     A `lora_rank` above 0 adds adapters, on the "attention" layers or on "all-linear" ones.
     "scratch" is trainable, always float32, has no adapters, and learns its tokenizer from `captions`.
     `settings`, from `LanguageModel.settings()`, take the place of every argument but `dtype`.
@@ -56,7 +58,12 @@ def load_language_model(
         lora = {key: settings.get(key, default) for key, default in NO_ADAPTERS.items()}
     check_adapter_settings(*lora.values())
     if name != SCRATCH:
-        return _pretrained(Checkpoint(name, revision), dtype, lora if lora["lora_rank"] else {}, settings)
+        checkpoint = (
+            LoadedCheckpoint(name, tokenizer)
+            if isinstance(name, torch.nn.Module)
+            else Checkpoint(name, revision)
+        )
+        return _pretrained(checkpoint, dtype, lora if lora["lora_rank"] else {}, settings)
     if settings is not None:
         return _scratch(_saved_tokenizer(settings))
     if not captions:

@@ -3,9 +3,12 @@ import json
 import pytest
 import safetensors.torch
 import torch
+import transformers
 
+from modalign.encoders import Tokens
 from modalign.errors import ModalignError
 from modalign.language import load_language_model
+from tests.tiny_checkpoints import tiny_checkpoint
 
 IMAGE = ["image"]
 
@@ -68,3 +71,14 @@ def test_embedding_scale_includes_the_layers_own_factor(language_model):
 def test_missing_or_damaged_settings_are_a_clear_error(settings):
     with pytest.raises(ModalignError):
         load_language_model("scratch", settings=settings)
+
+
+def test_a_model_that_is_loaded_already_writes_as_its_folder_does():
+    folder = tiny_checkpoint("llama")
+    own = transformers.AutoModelForCausalLM.from_pretrained(folder)
+    given = load_language_model(
+        own, tokenizer=transformers.AutoTokenizer.from_pretrained(folder), lora_rank=2
+    )
+    prefix = Tokens.unmasked(torch.randn(2, 3, given.width))
+    assert given.generate(prefix, ["image"]) == load_language_model(str(folder)).generate(prefix, ["image"])
+    assert all(weight.requires_grad and "lora" not in name for name, weight in own.named_parameters())

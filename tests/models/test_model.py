@@ -125,3 +125,11 @@ def test_the_wrong_kind_of_request_says_what_the_model_does(model, caption_model
         modalign.load(caption_model).encode_text("a")
     with pytest.raises(ModalignError, match="equally many"):
         model.encode(image=["a.png"], audio=[])
+
+
+def test_classify_can_give_every_labels_score(model, scenes):
+    picture, labels = next(scenes.rglob("*.png")), ["red", "blue", "green"]
+    (scores,) = model.classify(picture, labels, scores=True)
+    cosines = model.similarity(model.encode_image(picture), model.encode_text(labels))[0].tolist()
+    assert scores == pytest.approx(dict(zip(labels, cosines, strict=True)))
+    assert list(scores.values()) == sorted(scores.values(), reverse=True)
