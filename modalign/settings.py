@@ -56,7 +56,8 @@ class Settings(ReadOptions):
     """How to train and compare.
 
     Args:
-        data: A caption file or its folder; or `scenes` or `scenes-joint`, which are generated.
+        data: A caption file or its folder; or the synthetic `scenes`, `scenes-binding`, `scenes-joint` or
+            `scenes-questions`.
         out: The folder to write to. The same command on the same folder resumes.
         preset: `fast` (default): small frozen encoders. `accurate`: larger ones.
             `best`: an already aligned pair. `tiny` (default for the scenes): our own, from random weights.
@@ -100,7 +101,7 @@ class Settings(ReadOptions):
         tensorboard: Also log the metrics for TensorBoard.
     """
 
-    data: str = "scenes"
+    data: str = "scenes-binding"
     out: str | None = None
     preset: Literal["fast", "accurate", "best", "tiny"] = "fast"
     objective: str = "retrieval"

@@ -102,7 +102,7 @@ def workspace(tmp_path, monkeypatch, scenes, retrieval_model):
     soundfile.write("bark.ogg", random.uniform(-0.5, 0.5, 8_000), 16_000)
     shutil.copy("bark.ogg", "photos")
     shutil.copytree(retrieval_model, "runs/model")
-    for name in ("scenes", "scenes-joint"):
+    for name in ("scenes", "scenes-binding", "scenes-joint"):
         Path(name).symlink_to(scenes)
 
     monkeypatch.setattr(huggingface_hub, "snapshot_download", stand_in)

@@ -15,7 +15,8 @@ from modalign.storage import cache_root, write_text
 if TYPE_CHECKING:
     import numpy as np
 
-TASKS = ("scenes", "scenes-joint", "scenes-questions")
+TASKS = ("scenes", "scenes-binding", "scenes-joint", "scenes-questions")
+OWN_SIZES = {"scenes-binding": (2048, 96, 224)}  # Binding takes twice as many steps to learn.
 CACHE_FOLDER = "scenes-1"  # Count up when the scenes change.
 CAPTION_FILE = "pairs.csv"
 MARKER_FILE = "SYNTHETIC"
@@ -53,6 +54,7 @@ HALVES = {
 # Each split owns whole diagonals of that 16 x 16 table. So it holds every attribute value and no
 # other split's combination, and half of a test scene fits four test captions.
 DIAGONALS = {"train": range(6, 16), "val": range(4, 6), "test": range(4)}
+BINDING_SPLIT_ENDS = (256, 352)  # Of the 576 binding scenes, those for training and for validation.
 
 
 def generate_scenes(
@@ -66,7 +68,8 @@ def generate_scenes(
     """Write PNG and WAV files and `pairs.csv` into `folder`, and return it.
 
     In "scenes" the picture and the sound each carry all that the caption says. In "scenes-joint"
-    the caption needs both. "scenes-questions" has questions about pictures, and no sounds.
+    the caption needs both. The other two have no sounds: "scenes-binding" has four objects a picture,
+    and "scenes-questions" has questions.
     """
     import numpy as np
 
@@ -81,10 +84,11 @@ def generate_scenes(
     (folder / "images").mkdir(exist_ok=True)
 
     random, counts = np.random.default_rng(seed), {"train": train, "val": val, "test": test}
+    writers = {"scenes-binding": _binding_lines, "scenes-questions": _question_lines}
     lines = (
-        _caption_lines(folder, task, counts, random)
-        if task in HALVES
-        else _question_lines(folder, counts, random)
+        writers[task](folder, counts, random)
+        if task in writers
+        else _caption_lines(folder, task, counts, random)
     )
     write_text(folder / CAPTION_FILE, "\n".join(lines) + "\n")  # Last: it marks the folder as whole.
     return folder
@@ -104,7 +108,7 @@ def cached_scenes(task: str) -> Path:
         folder.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(folder.with_suffix(".lock")):
             if not (folder / CAPTION_FILE).exists():
-                generate_scenes(folder, task)
+                generate_scenes(folder, task, *OWN_SIZES.get(task, ()))
     return folder
 
 
@@ -131,6 +135,23 @@ def _caption_lines(
             audio_name = f"audio/{split}-{number:04}.wav"
             _write_wav(folder / audio_name, sound)
             yield f"{_write_picture(folder, split, number, picture)},{audio_name},{caption},{split}"
+
+
+def _binding_lines(folder: Path, counts: dict[str, int], random: "np.random.Generator") -> Iterator[str]:
+    """Every scene has the same four colours and four shapes. Only what goes with what, and where, differs."""
+    import numpy as np
+
+    scenes = list(
+        itertools.product(itertools.permutations(list(COLOURS)[:4]), itertools.permutations(SHAPES))
+    )
+    order = dict(zip(counts, np.split(random.permutation(len(scenes)), BINDING_SPLIT_ENDS), strict=True))
+    yield "image,caption,split"
+    for split, count in counts.items():
+        for number in range(count):
+            objects = list(zip(*scenes[order[split][number % len(order[split])]], CENTRES, strict=True))
+            layers = [_draw(colour, "large", shape, place, random) for colour, shape, place in objects]
+            picture = _write_picture(folder, split, number, np.max(layers, 0))
+            yield f"{picture},{' '.join(f'{colour} {shape}' for colour, shape, _ in objects)},{split}"
 
 
 def _question_lines(folder: Path, counts: dict[str, int], random: "np.random.Generator") -> Iterator[str]:

@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple, Self
+from itertools import groupby
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -33,10 +34,12 @@ def number_media(conversations: Sequence[Sequence[Turn]]) -> tuple[list[Attachme
     def number(part: Attachment) -> int:
         return distinct.setdefault((part.modality, part.media.digest), (len(distinct), part))[0]
 
-    numbered: list[Turns] = [
-        [(role, [part if isinstance(part, str) else number(part) for part in parts]) for role, parts in turns]
-        for turns in conversations
-    ]
+    def numbered_parts(parts: Sequence[str | Attachment]) -> Iterator[str | int]:
+        for is_text, run in groupby(parts, lambda part: isinstance(part, str)):
+            members: list[Any] = list(run)
+            yield from [" ".join(members).strip()] if is_text else map(number, members)
+
+    numbered = [[(role, list(numbered_parts(parts))) for role, parts in turns] for turns in conversations]
     return [attachment for _, attachment in distinct.values()], numbered
 
 

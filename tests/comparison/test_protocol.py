@@ -82,7 +82,9 @@ def test_both_media_beat_either_alone_on_unseen_joint_scenes(tmp_path):
 
 
 def test_captions_beat_their_wrong_media_control(tmp_path):
-    results = modalign.compare(objective="caption", methods="converter", seeds=1, epochs=4, out=tmp_path)
+    results = modalign.compare(
+        "scenes", objective="caption", methods="converter", seeds=1, epochs=4, out=tmp_path
+    )
     gap = results["differences"]["converter-wrong_media"]
     assert gap["interval"][0] > 50 and gap["others"]["loss"]["interval"][1] < 0
     assert results["methods"]["converter"]["bleu4"] > 30

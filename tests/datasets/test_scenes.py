@@ -58,3 +58,10 @@ def test_a_users_folder_is_not_overwritten(tmp_path):
     (tmp_path / "pairs.csv").write_text("mine")
     with pytest.raises(ModalignError, match="holds other files"):
         generate_scenes(tmp_path)
+
+
+def test_binding_scenes_differ_only_in_what_goes_with_what(tmp_path):
+    pairs = load_pairs(generate_scenes(tmp_path, "scenes-binding", train=300, val=96, test=224))
+    by_split = [{item.captions[0] for item in pairs.split(split)} for split in ("train", "val", "test")]
+    assert [len(captions) for captions in by_split] == [256, 96, 224] and len(set().union(*by_split)) == 576
+    assert len({tuple(sorted(caption.split())) for caption in set().union(*by_split)}) == 1
