@@ -147,7 +147,9 @@ class Experiment:
     def recipe(self, kind: str, learning_rate: float | None = None) -> Recipe:
         train = self.pairs.split("train")
         conversations_each = max(sum(len(item.conversations) for item in train) / len(train), 1)
-        return plan(kind, len(train), self.settings, learning_rate, conversations_each)
+        return plan(
+            kind, len(train), self.settings, learning_rate, conversations_each, len(set(self.captions))
+        )
 
     def main_recipe(self, start: Start | None = None, learning_rate: float | None = None) -> Recipe:
         """The recipe of the objective's own stage."""
@@ -158,10 +160,7 @@ class Experiment:
             kind = "scratch-caption" if self.settings.language_model == "scratch" else adapted
         elif kind == "random" and any(encoder.trainable for encoder in self.encoders.values()):
             kind = "tiny" if self.settings.preset == "tiny" else "scratch"
-        recipe = self.recipe(kind, learning_rate)
-        if kind == "teacher":
-            return recipe.with_teacher(min(len(self.pairs.split("train")), len(set(self.captions))))
-        return recipe
+        return self.recipe(kind, learning_rate)
 
     def source(self, fusion: str) -> Model | None:
         """The model that `--init-from` names or, if it names a comparison, its model of this fusion."""

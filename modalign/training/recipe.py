@@ -2,6 +2,9 @@
 
 import math
 from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
 
 from modalign.settings import Settings
 
@@ -34,16 +37,22 @@ class Recipe:
 
     def with_teacher(self, distinct_pairs: int) -> "Recipe":
         """With less data, a model stays closer to its teacher, over more noise, and its softmax is softer."""
-        share = distinct_pairs / REFERENCE_PAIRS
-        return replace(
-            self,
-            teacher_weight=min(share**-0.67, 10.0),
-            noise=min(0.4 * share**-0.33, 1.0),
-            logit_scale=min(max(18 * share**0.42, 5.0), 25.0),
-        )
+        place, sizes = math.log(distinct_pairs), np.log(TEACHER_PAIRS)
+        values: dict[str, Any] = {
+            name: float(np.exp(np.interp(place, sizes, np.log(column))))
+            for name, column in TEACHER_SCHEDULE.items()
+        }
+        return replace(self, **values)
 
 
-REFERENCE_PAIRS = 6_000
+# The first three columns were chosen on Flickr8k's validation split. The last continues their trend.
+TEACHER_PAIRS = (200, 1_000, 6_000, 36_000)
+TEACHER_SCHEDULE = {
+    "teacher_weight": (30, 3.3, 1, 0.3),
+    "noise": (1.5, 0.72, 0.4, 0.2),
+    "logit_scale": (5, 8.5, 18, 25),
+    "dropout": (0.05, 0.15, 0.15, 0.15),
+}
 RECIPES = {
     "teacher": Recipe(10, 250, 2e-3, 0.15, (120, 2_000), validations=6, muon=True),
     "cca": Recipe(10, 250, 1e-3, 0.3, (100, 2_000)),
@@ -57,7 +66,7 @@ RECIPES = {
     "answer": Recipe(4, 24, 5e-4, 0.1, (150, 20_000), validations=4),
     "transcript": Recipe(8, 16, 1e-3, 0.1, (150, 20_000), validations=4),
     "caption": Recipe(2, 8, 1e-3, 0.1, (150, 20_000), validations=4),
-    "adapters": Recipe(1, 8, 1e-3, 0.1, (150, 20_000), validations=4),
+    "adapters": Recipe(3, 8, 1e-3, 0.1, (150, 1_125), validations=4),
     "scratch-caption": Recipe(10, 32, 3e-3, 0.0, (200, 20_000), validations=5),
 }
 
@@ -68,12 +77,15 @@ def plan(
     settings: Settings,
     learning_rate: float | None = None,
     conversations_each: float = 1,
+    distinct_captions: int = 1,
 ) -> Recipe:
     """The recipe for a `kind` of stage, with whatever the user set. Warm-ups keep their own.
 
     An item brings all of its conversations, so the more it has, the fewer items a default batch takes.
     """
     default = RECIPES[kind]
+    if kind == "teacher":
+        default = default.with_teacher(min(items, distinct_captions))
     if kind in ("words", "ctc"):
         return default.sized_for(items)
     batch_size = settings.batch_size or max(round(default.batch_size / conversations_each), 1)
