@@ -82,9 +82,9 @@ def files_to_model(pairs: Pairs, folder: Path) -> Iterator[Row]:
 
 
 def perceiver_step(pairs: Pairs, folder: Path) -> Iterator[Row]:
-    """Both are 384 wide, with 2 layers, 6 heads and 16 latents."""
+    """Both are 384 wide, with 2 layers, 6 heads and 16 latents. The peer has no anchors, so ours has none."""
     features, native = torch.randn(64, 257, 384), compute_dtype("auto", CPU)
-    ours = Perceiver({"image": 384}, 384, 16, width=384, layers=2, heads=6)
+    ours = Perceiver({"image": 384}, 384, 16, width=384, layers=2, heads=6, anchored=False)
     peer = PerceiverResampler(dim=384, depth=2, heads=6, num_latents=16, num_media_embeds=1)
     optimizers = {module: torch.optim.AdamW(module.parameters(), fused=True) for module in (ours, peer)}
 
