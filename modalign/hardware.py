@@ -7,23 +7,31 @@ from pathlib import Path
 
 import torch
 
-from modalign.errors import ModalignError
+from modalign.errors import BadArgument, ModalignError
 from modalign.kernels import cpu_has_bfloat16
+from modalign.progress import note
 
 PRECISIONS = ("auto", "float32", "bfloat16")
 
 
 def choose_device(name: str | torch.device = "auto") -> torch.device:
-    """`auto` is this process's GPU where CUDA works, and otherwise the CPU."""
+    """`auto` is this process's GPU if a computation succeeds on it, and otherwise the CPU."""
     if name == "auto":
-        name = "cuda" if torch.cuda.is_available() else "cpu"
+        try:
+            return choose_device("cuda" if torch.cuda.is_available() else "cpu")
+        except ModalignError as error:  # A card may be visible, and too old or too new for this torch.
+            note(f"Using the CPU. {error}")
+            return torch.device("cpu")
     if name == "cuda" and "LOCAL_RANK" in os.environ:
         name = f"cuda:{os.environ['LOCAL_RANK']}"
     try:
-        return torch.empty(0, device=name).device
+        probe = torch.ones(2, 2, device=name)
+        (probe @ probe).sum().item()
     except (RuntimeError, AssertionError) as error:
-        reason = str(error).splitlines()[0]
-        raise ModalignError(f"Cannot use the device {name!r}: {reason}. Try --device cpu.") from error
+        raise BadArgument(
+            "device", f"{name} cannot be used ({str(error).splitlines()[0]}). Try cpu"
+        ) from error
+    return probe.device
 
 
 def compute_dtype(precision: str, device: torch.device) -> torch.dtype:

@@ -12,9 +12,9 @@ from modalign.datasets.items import ContentKey, Item, Pairs, content_key
 from modalign.datasets.messages import counted, examples, printable
 from modalign.datasets.near_copies import group_near_copies
 from modalign.datasets.options import ConversationOptions, ReadOptions
-from modalign.datasets.readers import read_path
 from modalign.datasets.readers.memory import read_objects
 from modalign.datasets.readers.named_splits import assign_splits
+from modalign.datasets.readers.recognition import read_path
 from modalign.datasets.readers.rows import Row
 from modalign.datasets.scenes import cached_scenes, is_generated, names_task
 from modalign.datasets.split_names import SPLITS

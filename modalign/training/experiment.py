@@ -1,6 +1,5 @@
 """What all the models of one run share: the data, the frozen towers, their features and the recipe."""
 
-import inspect
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -22,25 +21,22 @@ from modalign.errors import BadArgument, ModalignError, import_extra
 from modalign.features.conversations import ConversationDataset, number_media
 from modalign.features.dataset import FeatureDataset
 from modalign.fusion.base import FUSIONS
-from modalign.fusion.regions import frames_per_token
 from modalign.hardware import choose_device, compute_dtype
 from modalign.language import LanguageModel, load_language_model
-from modalign.models.connector import build_fusion, has_trainable_weights
+from modalign.models.connector import has_trainable_weights
 from modalign.models.embedder import Embedder
 from modalign.models.folder import CONFIG_FILE, load
-from modalign.models.migrations import version_1_fusion_options
 from modalign.models.model import Model, build_model
-from modalign.models.rerankers import RERANKER_OF_FUSION
-from modalign.models.spec import CLOSED_FORM, LANGUAGE_TOWER, LanguageSpec, ModelSpec, Start
+from modalign.models.spec import LANGUAGE_TOWER, LanguageSpec, ModelSpec, Start
 from modalign.models.writer import as_turns
 from modalign.progress import note
 from modalign.settings import Settings
 from modalign.training.loop import seed_torch
 from modalign.training.objective import OBJECTIVES
 from modalign.training.recipe import Recipe, plan
+from modalign.training.specs import model_spec
 
 LLAVA_LAYER = -2  # LLaVA reads a hidden state, and so not the tower's last normalisation.
-TINY_PERCEIVER = {"width": 48, "layers": 1, "heads": 2}
 
 
 class Experiment:
@@ -100,40 +96,7 @@ class Experiment:
         return self._datasets[split]
 
     def spec(self, fusion: str, tokens: int, start: Start | None = None) -> ModelSpec:
-        """The description of one model. Bad options are refused now, and not after the encoding."""
-        settings = self.settings
-        if fusion in CLOSED_FORM and self.language:
-            raise ModalignError(f"{fusion} gives no tokens, so it cannot be trained for captions.")
-        if fusion == "zero-shot" and not self.is_aligned_pair:
-            raise ModalignError("zero-shot needs the two towers of one aligned model, such as SigLIP.")
-        start = CLOSED_FORM.get(fusion, start or self.start)
-        keeps_own_width = start == "aligned" and not self.language
-        embedding_dim = self.encoder_specs["text"].width if keeps_own_width else settings.embedding_dim
-        spec = ModelSpec(self.encoder_specs, fusion, start, embedding_dim, language=self.language)
-        if fusion in CLOSED_FORM:
-            return spec
-        reranker = RERANKER_OF_FUSION.get(fusion) if settings.rerank and not self.language else None
-        spec = replace(
-            spec,
-            output_dim=self.output_dim,
-            num_tokens=tokens,
-            token_rate=settings.token_rate,
-            reranker=reranker,
-        )
-        if not (self.language or self.version_1 or start == "random"):
-            spec = replace(spec, word_dim=2 * settings.embedding_dim)
-        spec = self._with_fusion(spec, fusion)
-        if (source := self.source(fusion)) and source.spec.fusion == fusion:
-            if not (self.language or source.spec.language):
-                spec = replace(spec, embedding_dim=source.spec.embedding_dim, word_dim=source.spec.word_dim)
-            spec = replace(
-                spec, fusion_options=source.spec.fusion_options | settings.fusion_options.get(fusion, {})
-            )
-        elif fusion == "converter" and "hidden_dim" not in settings.fusion_options.get(fusion, {}):
-            hidden_dim = _matching_hidden_dim(spec, self._with_fusion(spec, "perceiver"))
-            spec = replace(spec, fusion_options={**spec.fusion_options, "hidden_dim": hidden_dim})
-        build_fusion(spec)
-        return spec
+        return model_spec(self, fusion, tokens, start)
 
     def new_model(self, spec: ModelSpec, seed: int, dropout: float = 0.0) -> Any:
         """Towers that learn have a seed of their own, so that all methods begin with the same ones."""
@@ -280,22 +243,6 @@ class Experiment:
             return "random"
         return "cca" if self.version_1 else "teacher"
 
-    def _with_fusion(self, spec: ModelSpec, fusion: str) -> ModelSpec:
-        """Defaults are written out, so that a saved model does not depend on those of a later release."""
-        own_parameters = list(inspect.signature(FUSIONS[fusion]).parameters.values())[3:]
-        options = {p.name: p.default for p in own_parameters if isinstance(p.default, int | float | str)}
-        if (self.settings.preset, fusion) == ("tiny", "perceiver"):
-            options |= TINY_PERCEIVER
-        if self.settings.token_rate and "stack" in options:  # All frames of a token lie side by side.
-            options["stack"] = max(
-                frames_per_token(each.layout, self.settings.token_rate) for each in self.encoders.values()
-            )
-        if self.version_1:
-            options |= version_1_fusion_options(fusion)
-        return replace(
-            spec, fusion=fusion, fusion_options=options | self.settings.fusion_options.get(fusion, {})
-        )
-
     def _check_splits(self) -> None:
         train = self.pairs.split("train")
         if self.pairs.has_conversations != self.objective.reads_conversations:
@@ -334,17 +281,3 @@ class Experiment:
 
 def holds_transcripts(pairs: Pairs) -> bool:
     return pairs.modalities == ("audio",) and "transcri" in (pairs.caption_column or "").lower()
-
-
-def _matching_hidden_dim(converter: ModelSpec, perceiver: ModelSpec) -> int:
-    """The width of the converter's MLP at which it has as many parameters as the perceiver."""
-    target = build_fusion(perceiver).count_parameters()
-    one, two = (
-        build_fusion(
-            replace(converter, fusion_options=converter.fusion_options | {"hidden_dim": width})
-        ).count_parameters()
-        for width in (1, 2)
-    )
-    exact = 1 + (target - one) / (two - one)
-    multiple = 32 if exact > 320 else 1  # Kernels like round sizes, and this stays within 5%.
-    return max(round(exact / multiple) * multiple, 1)

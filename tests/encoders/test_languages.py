@@ -5,6 +5,7 @@ import itertools
 import shutil
 import unicodedata
 
+import numpy as np
 import pytest
 import transformers
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
@@ -13,6 +14,8 @@ import modalign
 from modalign.encoders import can_read, check_readable, choose_text_encoder, load_encoder
 from modalign.encoders.text import train_tokenizer
 from modalign.errors import ModalignError
+from modalign.settings import PRESETS
+from modalign.training import run
 from tests.encoders.samples import picture, tiny_encoder
 from tests.tiny_checkpoints import tiny_checkpoint
 
@@ -148,3 +151,25 @@ def test_a_preset_with_no_encoder_that_can_read(folder_of):
     assert choose_text_encoder([folder_of("letters"), "scratch"], FOREIGN["Thai"]) == "scratch"
     with pytest.raises(ModalignError, match="cannot read the captions"):
         choose_text_encoder([folder_of("letters")], FOREIGN["Thai"])
+
+
+@pytest.mark.parametrize("language", ["Chinese", "Russian"])
+def test_a_preset_trains_with_an_encoder_that_reads_the_captions(
+    folder_of, language, tmp_path, monkeypatch, capsys
+):
+    english, multilingual = str(folder_of("letters")), str(folder_of("multilingual"))
+    monkeypatch.setitem(
+        PRESETS, "fast", {"text_encoder": english, "image_encoder": str(tiny_checkpoint("dinov2"))}
+    )
+    monkeypatch.setattr(run, "MULTILINGUAL", multilingual)
+    random = np.random.default_rng(0)
+    rows = [
+        (random.integers(256, size=(9, 9, 3), dtype=np.uint8), FOREIGN[language][n % 2]) for n in range(20)
+    ]
+
+    model = modalign.train(rows, fusion="cca", out=tmp_path / "preset")
+    assert model.spec.encoders["text"].name == multilingual
+    assert f"Using the text encoder {multilingual}" in capsys.readouterr().err
+    with pytest.raises(ModalignError, match="cannot read the captions"):
+        modalign.train(rows, fusion="cca", text_encoder=english, out=tmp_path / "named")
+    assert not (tmp_path / "named").exists()
