@@ -45,7 +45,7 @@ def build_parser() -> argparse.ArgumentParser:
     evaluate.add_argument("model", metavar="MODEL", help=MODEL_HELP)
     evaluate.add_argument("--data", required=True, metavar="PATH", help="A caption file or its folder.")
     evaluate.add_argument(
-        "--split", help="train, val, test or all. Default: test or, if the data names no splits, all."
+        "--split", help="train, val, test or all. Default: test or, if the data names none, all."
     )
     evaluate.add_argument("--beams", type=int, help="The beam width. Default: the caption model's own.")
     add_flags(evaluate, Settings, only=HARDWARE)

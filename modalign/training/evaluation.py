@@ -32,7 +32,7 @@ def evaluate(
 ) -> dict[str, Any]:
     """Score a model on one split of the data, or on `all` of it.
 
-    By default that is the test split or, where the data names no splits, all of it. Items that would
+    By default that is the test split or, where the data names none, all of it. Items that would
     flatter the score, because the model has met them before, are left out.
     """
     loaded: Model = model if isinstance(model, Model) else load(model, precision=precision, device=device)
@@ -42,7 +42,7 @@ def evaluate(
         raise ModalignError(
             f"{pairs.name} holds questions or conversations, which a retrieval model cannot answer."
         )
-    split = split or ("test" if pairs.names_splits else "all")
+    split = split or ("test" if pairs.names_splits and "test" not in pairs.carved else "all")
     split = split if split == "all" else canonical_split(split)
     for remark in pairs.notes:
         if split != "all" or "carved out" not in remark:

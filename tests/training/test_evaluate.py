@@ -6,6 +6,11 @@ import modalign
 from modalign import ModalignError
 from modalign.cli import main
 from modalign.datasets import load_pairs
+from modalign.datasets.splits import carved_as_in_version_1
+from modalign.settings import resolve_settings
+from modalign.training.experiment import Experiment
+from modalign.training.trial import run_trial
+from tests.training.experiments import pictures_of
 
 
 def test_items_that_the_model_trained_on_never_count_as_test_items(retrieval_model, scenes, capsys):
@@ -64,3 +69,15 @@ def test_a_picture_that_two_items_share_counts_once(retrieval_model, scenes):
     alone, beside = (modalign.evaluate(retrieval_model, rows) for rows in (shared, with_sounds))
     for direction in ("image_to_text", "text_to_image"):
         assert beside[direction] == alone[direction]
+
+
+def test_with_train_and_val_alone_each_model_is_scored_on_what_it_held_out(quick, scenes, tmp_path):
+    rows = [row for row in pictures_of(scenes) if row["split"] != "test"]
+    today = modalign.train(**{**quick, "data": rows}, out=tmp_path / "today")
+    assert modalign.evaluate(today, rows)["items"] == 16  # The user's val rows.
+
+    # Version 1 validated on those rows, and carved a test split out of train.
+    stored = carved_as_in_version_1(load_pairs(rows))
+    experiment = Experiment(resolve_settings(**quick), stored, version_1=True)
+    old = run_trial(experiment, experiment.spec("pool", 4), 0, tmp_path / "old", None).model
+    assert modalign.evaluate(old, rows)["items"] == len(stored.split("test")) == 6
