@@ -193,6 +193,15 @@ def weight_state(weight: Tensor) -> tuple[int, int]:
     return weight.data_ptr(), 0 if weight.is_inference() else weight._version
 
 
+def current_weight_name(model: Any, name: str) -> str:
+    """What `model` calls a weight that an earlier version of transformers called `name`."""
+    from transformers.conversion_mapping import get_model_conversion_mapping
+    from transformers.core_model_loading import WeightRenaming, rename_source_key
+
+    renamings = [rule for rule in get_model_conversion_mapping(model) if isinstance(rule, WeightRenaming)]
+    return rename_source_key(name, renamings, [])[0]
+
+
 def _use_batched_products(model: Any, undo: ExitStack) -> None:
     from transformers import AttentionInterface, AttentionMaskInterface
     from transformers.masking_utils import eager_mask

@@ -176,10 +176,6 @@ class Settings(ReadOptions):
         return name, options | own
 
 
-def flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
-
-
 def resolve_settings(config: Config = None, **given: Any) -> Settings:
     """Keyword arguments and flags override the config file, which overrides the preset."""
     values = {**read_config(config), **given}

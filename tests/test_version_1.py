@@ -25,6 +25,7 @@ import huggingface_hub.constants
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import load, save_file
 from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.testing import assert_close
 
@@ -202,6 +203,17 @@ def test_an_index_gives_the_same_hits(scratch, rule):
 @pytest.mark.parametrize("name", FINISHED)
 def test_a_model_on_pretrained_encoders_gives_the_same_outputs(pretrained, name):
     assert_same(outputs(name, FINISHED[name]), PRETRAINED[name])
+
+
+def test_tuned_layers_open_under_the_names_of_an_earlier_transformers(pretrained):
+    file = Path("tuned/model-image.safetensors")
+    earlier = {
+        name.replace("q_proj", "attention.query").replace("o_proj", "output.dense"): tensor
+        for name, tensor in load(file.read_bytes()).items()
+    }
+    assert any("attention.attention.query" in name for name in earlier)
+    save_file(earlier, file)
+    assert_same(outputs("tuned", FINISHED["tuned"]), PRETRAINED["tuned"])
 
 
 def test_a_finished_run_is_not_trained_again(pretrained):

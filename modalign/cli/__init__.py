@@ -6,8 +6,7 @@ import sys
 from collections.abc import Sequence
 
 from modalign.cli.parser import build_parser
-from modalign.errors import BadArgument, ModalignError, is_out_of_memory
-from modalign.settings import flag
+from modalign.errors import ON_COMMAND_LINE, ModalignError, is_out_of_memory
 
 USER_ERROR = 2
 INTERRUPTED = 130
@@ -18,6 +17,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):  # Windows' code pages lack most of Unicode.
             stream.reconfigure(errors="backslashreplace")
+    caller = ON_COMMAND_LINE.set(True)
     try:
         options = vars(build_parser().parse_args(arguments))
         options.pop("run")(**options)
@@ -31,13 +31,13 @@ def main(arguments: Sequence[str] | None = None) -> int:
             raise
         print(f"modalign: {message}", file=sys.stderr)
         return USER_ERROR
+    finally:
+        ON_COMMAND_LINE.reset(caller)
     return 0
 
 
 def _advice(error: Exception) -> str | None:
     """One message for a fault that the user can mend; None for a bug, which keeps its traceback."""
-    if isinstance(error, BadArgument):
-        return f"{flag(error.name)} {error.problem}."
     if isinstance(error, ModalignError):
         return str(error)
     if is_out_of_memory(error):

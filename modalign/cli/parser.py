@@ -9,8 +9,8 @@ import docstring_parser
 
 from modalign.cli import commands
 from modalign.datasets.options import ReadOptions
-from modalign.errors import ModalignError
-from modalign.settings import Settings, flag
+from modalign.errors import ModalignError, flag
+from modalign.settings import Settings
 
 HARDWARE = ("precision", "device")
 MODEL_HELP = "A model's folder, or a Hugging Face id."

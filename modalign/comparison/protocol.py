@@ -12,7 +12,7 @@ from modalign.comparison.report import write_report
 from modalign.comparison.results import Run, assemble_results, measure_costs, pool_folds
 from modalign.comparison.verdict import BESIDE_CCA, SMALL_TEST_SPLIT
 from modalign.datasets.splits import folds
-from modalign.errors import ModalignError
+from modalign.errors import BadArgument, ModalignError
 from modalign.models.spec import CLOSED_FORM, STRATEGIES, ModelSpec
 from modalign.progress import note
 from modalign.settings import Config, Settings
@@ -58,6 +58,10 @@ class Comparison:
         if len(pairs.split("test")) < 2:
             raise ModalignError(f"A comparison needs at least two test items, but the data is {pairs}.")
         self.budgets = sorted(set(settings.tokens))
+        if settings.token_rate and len(self.budgets) > 1:
+            raise BadArgument(
+                "tokens", "takes one value at a token rate, where it is a window's length and no budget"
+            )
         self.main_budget = min(self.budgets, key=lambda budget: abs(budget - Settings.tokens[0]))
         self.keys = [
             (method, budget)
@@ -154,7 +158,12 @@ def _spec(experiment: Experiment, method: str, budget: int) -> ModelSpec:
 def _scored(experiment: Experiment, trial: Trial) -> Run:
     model, test = trial.model, experiment.dataset("test")
     model.load_towers()
-    run = Run(trial, test, score(model, test), measure_costs(model, test))
+    run = Run(
+        trial,
+        test,
+        score(model, test),
+        measure_costs(model, test if len(test) else experiment.dataset("train")),
+    )
     for name in set(model.towers) - set(experiment.frozen_towers):
         del model.towers[name]  # A trained tower can be large, and loads again if needed.
     return run

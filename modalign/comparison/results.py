@@ -3,6 +3,7 @@
 import json
 import shlex
 import time
+from collections.abc import Collection
 from dataclasses import asdict, replace
 from itertools import combinations
 from pathlib import Path
@@ -14,11 +15,12 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from modalign.comparison.verdict import BASELINES, Results, caveats, recommend, verdict
 from modalign.datasets.items import SPLITS
+from modalign.errors import flag
 from modalign.evaluation import Ranks, Statistic, chance_recall, difference, estimate
 from modalign.features.dataset import FeatureDataset
 from modalign.hardware import describe_hardware
 from modalign.models.model import Model
-from modalign.settings import Settings, flag, resolve_settings
+from modalign.settings import Settings, resolve_settings
 from modalign.training.experiment import Experiment
 from modalign.training.scores import Scores, recall_scores
 from modalign.training.trial import Trial
@@ -115,7 +117,9 @@ def assemble_results(
         "folds": len(folds),
         "tested": sum(tested),
         "seeds": list(range(settings.seed, settings.seed + (1 if folds else settings.seeds))),
-        "command": repeat_command(settings),
+        "command": repeat_command(
+            settings, [*experiment.objective.defaults, *(["token_rate"] if metric == "wer" else [])]
+        ),
         "folder": str(folder),
         "settings": asdict(settings)
         | {name: getattr(recipe, name) for name in ("epochs", "batch_size", "dropout")}
@@ -204,13 +208,13 @@ def _gap(first: list[dict[str, Statistic]], second: list[dict[str, Statistic]], 
     return {"difference": gap.value, "interval": [gap.low, gap.high], "measurable": gap.measurable}
 
 
-def repeat_command(settings: Settings) -> str:
-    """The shortest command with these settings."""
+def repeat_command(settings: Settings, spelt_out: Collection[str] = ()) -> str:
+    """A short command with these settings. Those `spelt_out` have other defaults for this data."""
     implied = asdict(resolve_settings(data=settings.data, preset=settings.preset))
     implied |= {"data": None, "preset": resolve_settings(data=settings.data).preset, "out": settings.out}
     words = ["modalign", "compare"]
     for name, value in asdict(settings).items():
-        if value == implied[name]:
+        if value == implied[name] and name not in spelt_out:
             continue
         if isinstance(value, bool):
             words.append(flag(name if value else f"no_{name}"))

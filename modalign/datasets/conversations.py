@@ -1,10 +1,13 @@
 """A conversation: turns, with pictures and sounds placed in them. And how messages are read as one."""
 
 import base64
+import hashlib
+import json
 import re
 import unicodedata
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 from modalign.datasets.media import Media, as_media, refuse_url
@@ -45,6 +48,15 @@ class Conversation(NamedTuple):
     @property
     def attachments(self) -> list[Attachment]:
         return [part for turn in self.turns for part in turn.parts if isinstance(part, Attachment)]
+
+    @property
+    def digest(self) -> str:
+        """Equal for conversations that say the same about the same content."""
+        turns = [
+            [role, [part if isinstance(part, str) else [part.modality, part.media.digest] for part in parts]]
+            for role, parts in self.turns
+        ]
+        return hashlib.sha256(json.dumps([turns, self.answers]).encode()).hexdigest()
 
 
 class _Placeholder(NamedTuple):
@@ -108,6 +120,10 @@ def read_turns(
     turns = [_read_message(message, tags, find) for message in listed]
     if not (asked := [parts for role, parts in turns if role == "user"]):
         raise ModalignError("the conversation has no user turn.")
+
+    roles = [role for role, _ in turns if role != "system"]
+    if roles[0] == "assistant" or ("assistant", "assistant") in pairwise(roles):
+        raise ModalignError("each of the assistant's turns must follow one of the user's.")
 
     everything = [part for _, parts in turns for part in parts]
     placed = {part.modality for part in everything if not isinstance(part, str)}

@@ -2,8 +2,8 @@
 
 import hashlib
 import json
-from collections.abc import Iterable
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from modalign.datasets.conversations import Attachment, Conversation
@@ -53,20 +53,17 @@ class Item:
         """For messages."""
         return next(iter(self.media.values())).name if self.media else "text alone"
 
+    def with_conversations(self, conversations: Sequence[Conversation]) -> "Item":
+        """The same item with these of its conversations, and with only their answers as its captions."""
+        answers = (turn.text for each in conversations for turn in each.turns if turn.role == "assistant")
+        return replace(self, conversations=tuple(conversations), captions=tuple(answers))
+
     @property
     def digests(self) -> list[str]:
         """Of its media. With text alone, of that text, so that repeats are carved together."""
         return [media.digest for _, media in self.attachments] or [
-            hashlib.sha256(json.dumps(list(map(_content_of, self.conversations))).encode()).hexdigest()
+            hashlib.sha256(json.dumps([each.digest for each in self.conversations]).encode()).hexdigest()
         ]
-
-
-def _content_of(conversation: Conversation) -> list[object]:
-    turns = [
-        [role, *(part if isinstance(part, str) else [part.modality, part.media.digest] for part in parts)]
-        for role, parts in conversation.turns
-    ]
-    return [turns, conversation.answers]
 
 
 @dataclass(frozen=True, repr=False)
@@ -122,7 +119,12 @@ class Pairs:
         """Changes with any content, caption, split or the order, but not with names or places."""
         digest = hashlib.sha256()
         for item in self.items:
-            content = [item.content_key, item.captions, item.split, *map(_content_of, item.conversations)]
+            content = [
+                item.content_key,
+                item.captions,
+                item.split,
+                *(each.digest for each in item.conversations),
+            ]
             digest.update(json.dumps(content).encode())
         return digest.hexdigest()
 

@@ -18,7 +18,12 @@ from modalign.datasets.readers.recognition import read_path
 from modalign.datasets.readers.rows import Row
 from modalign.datasets.scenes import cached_scenes, is_generated, names_task
 from modalign.datasets.split_names import SPLITS
-from modalign.datasets.splits import complete_splits, is_split_by_question, remove_leaks
+from modalign.datasets.splits import (
+    complete_splits,
+    is_split_by_question,
+    remove_leaks,
+    remove_repeated_conversations,
+)
 from modalign.errors import ModalignError
 from modalign.progress import note
 
@@ -82,8 +87,9 @@ def read_and_check(
     notes = list(dict.fromkeys(map(printable, reading.notes)))
     items, version_1_splits = _merge(rows, notes)
     has_conversations = any(item.conversations for item in items)
+    items = (remove_repeated_conversations if has_conversations else remove_leaks)(items, notes)
     split_by_question = has_conversations and is_split_by_question(items, notes)
-    items = group_near_copies(items if has_conversations else remove_leaks(items, notes), signatures, notes)
+    items = group_near_copies(items, signatures, notes)
     items, carved = complete_splits(items, notes)
     pairs = Pairs(
         items,

@@ -65,6 +65,23 @@ def remove_leaks(items: list[Item], notes: list[str]) -> list[Item]:
     return kept
 
 
+def remove_repeated_conversations(items: list[Item], notes: list[str]) -> list[Item]:
+    """Keep each conversation only in the last of train, val and test that holds it."""
+    home = {
+        each.digest: split
+        for split in SPLITS
+        for item in items
+        if item.split == split
+        for each in item.conversations
+    }
+    kept = [tuple(each for each in item.conversations if home[each.digest] == item.split) for item in items]
+    if repeats := sum(len(item.conversations) for item in items) - sum(map(len, kept)):
+        notes.append(
+            f"Kept out of the earlier split, being in a later one too: {counted(repeats, 'conversation')}."
+        )
+    return [item.with_conversations(left) for item, left in zip(items, kept, strict=True) if left]
+
+
 def is_split_by_question(items: list[Item], notes: list[str]) -> bool:
     """Whether media recur across the splits of conversations. That is the user's choice, so it is kept."""
     split_of: dict[str, str] = {}

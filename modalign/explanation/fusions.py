@@ -30,7 +30,9 @@ class FusionView:
 def view_fusion(model: Model, item: Mapping[str, Any], text: str | None) -> FusionView:
     """`item` is one raw input for each modality."""
     fusion = model.network.fusion
-    if not isinstance(fusion, Perceiver | Converter) or model.spec.token_rate:
+    if model.spec.token_rate:
+        return FusionView("rate")
+    if not isinstance(fusion, Perceiver | Converter):
         return FusionView("closed-form" if fusion is None else "other")
     (batch,) = model.map_inputs(
         {modality: [raw] for modality, raw in item.items()}, lambda encoded: [encoded]

@@ -23,8 +23,9 @@ CHECKED_QUESTION = "What is this?"
 JOIN_PARTS = (
     "{%- set joined = namespace(messages=[]) -%}{%- for message in messages -%}"
     "{%- set text -%}{%- if message.content is string -%}{{ message.content }}{%- else -%}"
-    "{%- for part in message.content -%}{{ '<image>' if part.type == 'image' else part.text }}{%- endfor -%}"
-    "{%- endif -%}{%- endset -%}"
+    "{%- for part in message.content -%}{%- if part.type == 'image' -%}<image>{%- else -%}"
+    "{{ ' ' if not loop.first and loop.previtem.type == 'text' }}{{ part.text | trim }}"
+    "{%- endif -%}{%- endfor -%}{%- endif -%}{%- endset -%}"
     "{%- set joined.messages = joined.messages + [{'role': message.role, 'content': text}] -%}"
     "{%- endfor -%}{%- set messages = joined.messages -%}"
 )
@@ -52,8 +53,8 @@ def check_exportable(spec: ModelSpec) -> None:
     else:
         return
     raise ModalignError(
-        f"transformers has no class for {reason}. Train with the fusion llava, or export this model's prefix "
-        "as ONNX and load the adapters in its folder with peft."
+        f"transformers has no class for {reason}. Train with the fusion llava alone, "
+        "or export this model's prefix as ONNX and load the adapters in its folder with peft."
     )
 
 

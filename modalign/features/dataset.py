@@ -228,8 +228,7 @@ class FeatureDataset:
 
     def condensed(self, condense: Callable[[str, Tokens], Tokens]) -> Self:
         """With a single frozen modality, apply once the pooling that a fusion would do at every step."""
-        (name, *others) = self.entries
-        if others or name not in self.summaries:
+        if len(self.entries) != 1 or (name := next(iter(self.entries))) not in self.summaries:
             return self
         whole = _in_float32(next(self.chunks(self.members(name)[:1], name)).features[name])
         if (pooled := condense(name, whole)) is whole:

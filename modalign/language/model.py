@@ -4,6 +4,7 @@ import heapq
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from difflib import get_close_matches
 from functools import partial
 from itertools import chain
 from pathlib import Path
@@ -14,7 +15,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from modalign.encoders.tokens import Tokens
-from modalign.errors import ModalignError
+from modalign.errors import BadArgument, ModalignError
 from modalign.kernels import weight_state
 from modalign.language import probes
 from modalign.language.adapters import Adapters
@@ -222,6 +223,22 @@ class LanguageModel(nn.Module):
     ) -> Cuts:
         """Raise what `conversation_loss` would, and count its cuts, given each medium's number of tokens."""
         return self._conversation_examples([[-1] * count for count in media_tokens], conversations)[1]
+
+    def check_options(self, options: dict[str, Any]) -> dict[str, Any]:
+        """Refuse what `reply` cannot pass on to `generate`, and add the tokenizer where that needs it."""
+        known = {*vars(self.model.generation_config), "streamer", "logits_processor", "stopping_criteria"}
+        known -= {"num_return_sequences", "return_dict_in_generate"}  # A reply is one string.
+        for name in options.keys() - known:
+            guess = "".join(
+                f"; did you mean {match}" for match in get_close_matches(name, [*known, "image", "audio"], 1)
+            )
+            raise BadArgument(name, f"is no option of a reply{guess}")
+        return options | ({"tokenizer": self.tokenizer.backend} if "stop_strings" in options else {})
+
+    def room_for_replies(self, prefix: Tokens | None, conversations: Sequence[Sequence[Turn]]) -> list[float]:
+        """How many tokens the context leaves for each conversation's next turn."""
+        media = self._media_ids(prefix)
+        return [self._room_after(len(self.tokenizer.render(turns, media)[-1].ids)) for turns in conversations]
 
     def embed_conversations(
         self, prefix: Tokens | None, conversations: Sequence[Sequence[Turn]]

@@ -287,7 +287,8 @@ class TextModel(Model):
         )
         for modality in [name for name in inputs if name in ("image", "audio", *self.spec.media)]:
             attachments += [
-                Attachment(modality, as_media(raw)) for raw in as_list(inputs.pop(modality), modality)
+                Attachment(modality, as_media(raw))
+                for raw in as_list(_or_none(inputs.pop(modality)), modality)
             ]
         return self._reply([(Turn("user", (*attachments, question)),)], **inputs)[0]
 
@@ -313,6 +314,7 @@ class TextModel(Model):
         max_new_tokens: int | None = None,
         **options: Any,
     ) -> list[str]:
+        options = self.language_model.check_options(options)
         attachments, conversations = number_media(chats)
         rows: dict[int, Tensor] = {}
         for modality in {part.modality: None for part in attachments}:
@@ -339,6 +341,10 @@ class TextModel(Model):
 def build_model(spec: ModelSpec, device: torch.device, precision: str = "auto", dropout: float = 0.0) -> Any:
     """A model with new weights."""
     return (TextModel if spec.language else RetrievalModel)(spec, device, precision, dropout)
+
+
+def _or_none(given: Any) -> Any:
+    return [] if given is None else given
 
 
 def _elements(item: tuple[Tensor, ...]) -> int:

@@ -83,4 +83,5 @@ def load_tower(tower: Any, folder: Path, name: str) -> None:
         tower.load_adapters(folder)
     elif own_state(tower):
         file = folder / f"model-{name}.safetensors"
-        load_own_state(tower, read_tensors(file), file)
+        renamed = getattr(tower, "with_current_names", dict)
+        load_own_state(tower, renamed(read_tensors(file)), file)

@@ -9,7 +9,9 @@ from torch import Tensor
 
 from modalign import distributed
 from modalign.features.conversations import ConversationBatch, ConversationDataset
+from modalign.features.dataset import in_order
 from modalign.models.connector import mean_loss
+from modalign.progress import note
 from modalign.training.captioning import Captioning
 from modalign.training.loop import Stage
 from modalign.training.objective import register_objective
@@ -28,6 +30,7 @@ class Answering(Captioning):
 
     def main_stage(self, learns: tuple[str, ...]) -> Stage:
         """Short answers are chosen by accuracy, which goes on rising after the loss has turned."""
+        self._count_cuts()
         examples = self.validation.examples
         counts = torch.tensor([len(example.conversations) for example in examples])
         held_out = torch.arange(len(examples))[:: max(int(counts.sum()) // VALIDATION_CONVERSATIONS, 1)]
@@ -52,6 +55,20 @@ class Answering(Captioning):
             higher_is_better=short,
             main=True,
         )
+
+    @torch.no_grad()
+    def _count_cuts(self) -> None:
+        lengths = in_order(
+            lambda chunk: self.network.fuse(self.network.encode(chunk)).mask.sum(1),
+            self.train.chunks(torch.arange(len(self.train))),
+        )
+        counts = dict(zip(self.train.item_of, lengths.tolist(), strict=True))
+        cuts = self.experiment.check_conversations(self.model.language_model, counts)
+        if cuts.conversations:
+            note(
+                f"{cuts.conversations:,} training conversations are too long, and lose their end; "
+                f"{cuts.with_media:,} of them lose a picture or sound with it."
+            )
 
     def batches(self, items: Tensor, step: int) -> Iterator[ConversationBatch]:  # type: ignore[override]
         for batch in self.train.conversation_batches(

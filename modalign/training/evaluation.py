@@ -81,6 +81,13 @@ def _items_to_score(model: Model, pairs: Pairs, split: str) -> list[Item]:
     items = unseen_by(model.folder, readable, MUST_BE_NEW_TO[split], pairs.split_by_question)
     if len(items) < len(readable):
         note(f"Left out {len(readable) - len(items):,} items that the model was trained or validated on.")
+    if pairs.split_by_question and (
+        met := len(items) - len(unseen_by(model.folder, items, MUST_BE_NEW_TO[split]))
+    ):
+        note(
+            f"The questions are new, but the model has met the pictures or sounds "
+            f"of {met:,} of the {len(items):,} items."
+        )
     if not items:
         raise ModalignError(f"The {split} split of {pairs} has no {wanted} that is new to the model.")
     return items

@@ -23,6 +23,7 @@ from modalign.features.dataset import FeatureDataset
 from modalign.fusion.base import FUSIONS
 from modalign.hardware import choose_device, compute_dtype
 from modalign.language import LanguageModel, load_language_model
+from modalign.language.model import Cuts
 from modalign.models.connector import has_trainable_weights
 from modalign.models.embedder import Embedder
 from modalign.models.folder import CONFIG_FILE, load
@@ -72,6 +73,13 @@ class Experiment:
         self.encoders: dict[str, Encoder] = {}
         self.encoder_specs: dict[str, EncoderSpec] = {}
         source = self.source(settings.fusion)
+        if source:  # Its fusion and its adapters must find the same place here.
+            wide = source.spec.language and source.spec.language.settings.get("lora_targets") == "all-linear"
+            self.settings = settings = replace(
+                settings,
+                token_rate=settings.token_rate or source.spec.token_rate,
+                lora_targets="all-linear" if wide else settings.lora_targets,
+            )
         for modality in pairs.modalities if self.objective.writes_text else (*pairs.modalities, "text"):
             self._load_encoder(modality, source.spec.encoders.get(modality) if source else None)
         if "text" in self.encoders and not version_1:
@@ -155,7 +163,11 @@ class Experiment:
         elif self.version_1:
             options = version_1_options(modality, name) | options
         elif (
-            settings.fusion == "llava" and modality == "image" and name != "scratch" and name not in ENCODERS
+            "llava" in (settings.fusion, *settings.methods)
+            and len(settings.methods) < 2
+            and modality == "image"
+            and name != "scratch"
+            and name not in ENCODERS
         ):
             options = {"layer": LLAVA_LAYER} | options
         encoder: Any = self.frozen_towers.get(modality) or load_encoder(
@@ -185,9 +197,7 @@ class Experiment:
             captions=self.captions,
             settings=inherited.settings if inherited and keeps_vocabulary else None,
             lora_rank=settings.lora_rank,
-            lora_targets=inherited.settings.get("lora_targets", settings.lora_targets)
-            if inherited
-            else settings.lora_targets,
+            lora_targets=settings.lora_targets,
         )
         length = model.length_to_write(
             self.pairs.modalities, settings.prompt, max(settings.tokens), self.captions
@@ -207,23 +217,21 @@ class Experiment:
         )
         self.output_dim = model.width
         if self.pairs.has_conversations:
-            self._check_conversations(model)
+            self.check_conversations(model, {})
         if not has_trainable_weights(model):
             self.frozen_towers[LANGUAGE_TOWER] = model.to(self.device)
 
-    def _check_conversations(self, model: LanguageModel) -> None:
-        """Refuse now what the chat template or the context would refuse in the middle of training."""
+    def check_conversations(self, model: LanguageModel, token_counts: Mapping[tuple[str, str], int]) -> Cuts:
+        """Refuse now what the chat template or the context would refuse in training, and count cuts.
+
+        `token_counts` is by modality and digest. A picture or sound that it lacks counts as one token.
+        """
+        items = self.pairs.split("train") if token_counts else self.pairs.items
         attachments, conversations = number_media(
-            [each.turns for item in self.pairs.items for each in item.conversations]
+            [each.turns for item in items for each in item.conversations]
         )
-        cuts = model.check_conversations(
-            as_turns(conversations), [max(self.settings.tokens)] * len(attachments)
-        )
-        if cuts.conversations:
-            note(
-                f"{cuts.conversations:,} of {len(conversations):,} conversations are too long, and lose "
-                f"their end in training; {cuts.with_media:,} of them lose media with it."
-            )
+        counts = [token_counts.get((modality, media.digest), 1) for modality, media in attachments]
+        return model.check_conversations(as_turns(conversations), counts)
 
     def _choose_start(self, source: Model | None) -> Start:
         specs, asked = self.encoder_specs, self.settings.start
@@ -251,6 +259,10 @@ class Experiment:
             )
             raise ModalignError(
                 f"{self.pairs.name} holds {holds}, unlike the objective {self.settings.objective}."
+            )
+        if self.pairs.has_conversations and self.settings.prompt is not None:
+            raise BadArgument(
+                "prompt", "is for captions. A conversation brings its own, such as a system turn"
             )
         if not self.pairs.modalities:
             raise ModalignError(f"{self.pairs.name} has no picture or sound to connect.")

@@ -230,7 +230,9 @@ class _StageLoss(nn.Module):
         self.compute = lambda batch: loss(batch)  # A module assigned here would count as a child.
 
     def forward(self, batch: Any) -> Loss:
-        return self.compute(batch)
+        total, count = self.compute(batch)
+        # Text alone before a frozen language model reaches no weight, but every process must take part.
+        return Loss(total if total.requires_grad else total + 0 * self.weights[0].sum(), count)
 
 
 def rate_factor(step: int, steps: int) -> float:

@@ -73,6 +73,9 @@ class Objective:
         assert self.source is not None
         if self.continues:
             self.source.load_towers()
+        if self.source.spec.fusion != self.model.spec.fusion:  # The blind control.
+            parts = ["prefix_norm"]
+        elif self.continues:
             parts = sorted(
                 {name.partition(".")[0] for name in own_state(self.network)} - {"towers", "reranker"}
             )

@@ -65,7 +65,7 @@ def start_experiment(command: str, data: Any, config: Config, given: dict[str, A
             return
         objective = given.get("objective", "answer" if pairs.has_conversations else settings.objective)
         defaults = {"objective": objective, **OBJECTIVES[objective].defaults}
-        if OBJECTIVES[objective].writes_text and holds_transcripts(pairs) and "tokens" not in given:
+        if OBJECTIVES[objective].writes_text and holds_transcripts(pairs):
             defaults["token_rate"] = TRANSCRIPT_TOKEN_RATE
         settings = resolve_settings(**defaults | given)
         # A comparison of captions reads them too, for its lookup control.
@@ -171,10 +171,14 @@ def unseen_by(
 ) -> list[Item]:
     """The items that the model in `folder` did not meet in these splits of its own data.
 
-    Data that is split `by_question` asks new questions about known pictures, so only its conversations count.
+    Data that is split `by_question` asks new questions about known pictures, so only the conversations that
+    the model met are taken out.
     """
     seen = set[str]().union(*(_seen(folder, split) for split in splits))
-    return [item for item in items if seen.isdisjoint(_hashes(item, with_media=not by_question))]
+    if not by_question:
+        return [item for item in items if seen.isdisjoint(_hashes(item))]
+    new = ([each for each in item.conversations if each.digest[:HASH_DIGITS] not in seen] for item in items)
+    return [item.with_conversations(left) for item, left in zip(items, new, strict=True) if left]
 
 
 def _seen(folder: Path | None, split: str) -> set[str]:
@@ -182,8 +186,7 @@ def _seen(folder: Path | None, split: str) -> set[str]:
     return set(file.read_text(errors="replace").split()) if file and file.exists() else set()
 
 
-def _hashes(item: Item, with_media: bool = True) -> set[str]:
-    digests = [part.media.digest for part in item.attachments]
-    said = (json.dumps([digests, [turn.text for turn in each.turns]]) for each in item.conversations)
-    conversations = [hashlib.sha256(text.encode()).hexdigest() for text in said]
-    return {digest[:HASH_DIGITS] for digest in conversations + (digests if with_media else [])}
+def _hashes(item: Item) -> set[str]:
+    return {
+        each.digest[:HASH_DIGITS] for each in (*(media for _, media in item.attachments), *item.conversations)
+    }

@@ -16,12 +16,12 @@ from modalign.evaluation import (
     ratio_statistic,
     word_error_rate,
 )
-from modalign.features.conversations import ConversationDataset
+from modalign.features.conversations import ConversationBatch, ConversationDataset
 from modalign.features.dataset import FeatureDataset
 from modalign.models import scoring
 from modalign.models.model import Model, RetrievalModel, TextModel
 from modalign.models.writer import as_turns
-from modalign.progress import progress
+from modalign.progress import note, progress
 
 GENERATION_BATCH = 64
 
@@ -135,23 +135,44 @@ def score_answers(
             for place in (place for place, turn in enumerate(turns) if turn.role == "assistant"):
                 asked.append(turns[:place])
                 answers[-1].append((place == len(turns) - 1 and last_answers) or (turns[place].text,))
-    language, written = model.language, []
-    search = language.beams if beams is None else beams, language.max_new_tokens, language.length_penalty
+    written: list[str | None] = []
     with progress(f"Answering with {model.spec.fusion}", len(asked)) as advance:
         for batch in dataset.conversation_batches(asked):
-            written += model.language_model.reply(
-                model.network.prefixes(batch.media), as_turns(batch.conversations), *search
-            )
+            written += _replies(model, batch, model.language.beams if beams is None else beams)
             advance(len(batch.conversations))
+    if too_long := written.count(None):
+        note(
+            f"{too_long:,} of {len(asked):,} questions do not fit the language model's context, "
+            "and count as wrong."
+        )
     remaining = iter(written)
-    replies = [[next(remaining) for _ in forms] for forms in answers]
+    replies = [[next(remaining) or "" for _ in forms] for forms in answers]
     accuracy = answer_accuracy(replies, answers)
     figures = {
         "accuracy": accuracy.value,
         "questions": len(asked),
+        "too_long": too_long,
         "by_view": {model.spec.views[0]: accuracy.value},
     }
     return Scores(figures, {"accuracy": accuracy}, captions=[first for first, *_ in replies])
+
+
+def _replies(model: TextModel, batch: ConversationBatch, beams: int) -> list[str | None]:
+    """A reply takes the room that its conversation leaves. None stands for one that leaves none."""
+    language, language_model = model.language, model.language_model
+    prefix, conversations = model.network.prefixes(batch.media), as_turns(batch.conversations)
+    limits = [
+        int(min(room, language.max_new_tokens))
+        for room in language_model.room_for_replies(prefix, conversations)
+    ]
+    replies: dict[int, str] = {}
+    for limit in {limit for limit in limits if limit > 0}:
+        places = [place for place, own in enumerate(limits) if own == limit]
+        texts = language_model.reply(
+            prefix, [conversations[place] for place in places], beams, limit, language.length_penalty
+        )
+        replies.update(zip(places, texts, strict=True))
+    return [replies.get(place) for place in range(len(limits))]
 
 
 def _others(count: int) -> torch.Tensor:

@@ -36,7 +36,7 @@ def model_spec(experiment: "Experiment", fusion: str, tokens: int, start: Start 
         spec,
         output_dim=experiment.output_dim,
         num_tokens=tokens,
-        token_rate=settings.token_rate,
+        token_rate=0.0 if fusion == "blind" else settings.token_rate,  # A rate would tell it a clip's length.
         reranker=reranker,
     )
     if not (experiment.language or experiment.version_1 or start == "random"):

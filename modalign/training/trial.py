@@ -113,12 +113,7 @@ def search_learning_rate(experiment: Experiment, spec: ModelSpec, folder: Path, 
 def checked_source(experiment: Experiment, spec: ModelSpec) -> Model | None:
     """The model to begin from, which must have the same fusion over the same encoders."""
     source, name, pairs = experiment.source(spec.fusion), experiment.settings.init_from, experiment.pairs
-    # A control has nothing to take from a model of another fusion.
-    if (
-        source is None
-        or spec.fusion in CLOSED_FORM
-        or (spec.fusion == "blind" and source.spec.fusion != "blind")
-    ):
+    if source is None or spec.fusion in CLOSED_FORM or (spec.fusion == "blind" and not source.spec.language):
         return None
     same_kind = bool(source.spec.language) == bool(spec.language)
 
@@ -128,7 +123,9 @@ def checked_source(experiment: Experiment, spec: ModelSpec) -> Model | None:
         }
         if same_kind:
             towers |= {"language model": of.language.settings["name"]} if of.language else {"start": of.start}
-        return {"fusion": of.fusion, "tokens": of.num_tokens, "output_dim": of.output_dim, **towers}
+        fusion = {"fusion": of.fusion, "tokens": of.num_tokens, "token_rate": of.token_rate}
+        # The blind control takes the source's language model alone.
+        return {**({} if spec.fusion == "blind" else fusion), "output_dim": of.output_dim, **towers}
 
     if outline(source.spec) != outline(spec):
         raise ModalignError(f"Cannot start from {name}: it has {outline(source.spec)}, not {outline(spec)}.")

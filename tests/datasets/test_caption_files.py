@@ -75,7 +75,7 @@ def test_stray_quotes_are_found_whatever_names_the_media(read, tmp_path, content
 
 def test_unusual_columns_are_listed_with_the_flag_that_picks_one(read):
     content = "shot,words,fold\n0.png,a,test\n"
-    with pytest.raises(ModalignError, match="'shot', 'words', 'fold'.*--caption-column.*--image-column"):
+    with pytest.raises(ModalignError, match="'shot', 'words', 'fold'.*`caption_column`.*`image_column`"):
         read(content)
     assert read(content, image_column="Shot", caption_column="words", split_column="fold") == {0: ["a"]}
 
@@ -89,7 +89,7 @@ def test_a_file_column_beside_a_sound_column_keeps_both(tmp_path):
 
 def test_other_encodings_are_named_and_never_guessed(read):
     content = 'image,caption\r\n0.png,"a dog, wet"\r\n1.png,café\r\n'
-    with pytest.raises(ModalignError, match="pairs.csv line 3 .*--encoding"):
+    with pytest.raises(ModalignError, match="pairs.csv line 3 .*`encoding`"):
         read(content.encode("cp1252"))
     for encoding in ("cp1252", "utf-16"):
         assert read(content.encode(encoding), encoding=encoding) == CLEAN

@@ -69,9 +69,9 @@ def test_rows_of_one_group_are_carved_together(tmp_path):
     pairs = load_pairs(rows, group_column="speaker_id")
     assert len({(item.captions, item.split) for item in pairs.items}) == 10 and len(pairs.split("test")) == 5
     assert pairs.caption_column == "Text"
-    with pytest.raises(ModalignError, match="no column 'patient'.*--group-column"):
+    with pytest.raises(ModalignError, match="no column 'patient'.*`group_column`"):
         load_pairs(rows, group_column="patient")
-    with pytest.raises(ModalignError, match="--group-column needs a table"):
+    with pytest.raises(ModalignError, match="`group_column` needs a table"):
         load_pairs(pictures_in(tmp_path, ["a"], sidecars=True), group_column="patient")
 
 

@@ -126,7 +126,7 @@ def test_a_column_that_is_not_understood_is_named(tmp_path, column, values):
     ],
 )
 def test_folders_that_are_not_understood_are_named(tmp_path, folders):
-    with pytest.raises(ModalignError, match="folder.*--split-column none"):
+    with pytest.raises(ModalignError, match="folder.*`split_column` none"):
         load_pairs(pictures_in(tmp_path, folders))
 
 

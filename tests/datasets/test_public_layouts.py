@@ -163,7 +163,7 @@ def test_the_id_column_is_the_one_that_names_the_media(tmp_path):
 def test_a_search_never_picks_a_namesake(tmp_path):
     write_pictures(tmp_path / "full", 2)
     write(tmp_path / "thumbnails/0.png", picture(7))
-    with pytest.raises(ModalignError, match="fits several files.*--media-root"):
+    with pytest.raises(ModalignError, match="fits several files.*`media_root`"):
         load_pairs(write(tmp_path / "a.csv", "image,caption\n0.png,x"))
     with pytest.raises(ModalignError, match="gone/0.png does not exist"):
         load_pairs(write(tmp_path / "a.csv", "image,caption\nfull/1.png,x\ngone/0.png,y"))

@@ -86,7 +86,7 @@ def test_names_every_broken_file_first_or_skips_them(model, photos, encoded, cap
     (photos / "cut.png").write_bytes((photos / "0.png").read_bytes()[:60])
     (photos / "dangling.jpg").symlink_to("nowhere")
     (photos / "empty.wav").touch()
-    with pytest.raises(ModalignError, match=r"(?s)3 bad files.*cut.png.*dangling.jpg.*empty.wav.*--skip-bad"):
+    with pytest.raises(ModalignError, match=r"(?s)3 bad files.*cut.png.*dangling.jpg.*empty.wav.*`skip_bad`"):
         modalign.index(model, photos, "index")
     assert not encoded
     for _ in range(2):
@@ -222,7 +222,7 @@ def test_moves_together_with_its_model_and_files(retrieval_model, photos, encode
     assert all(Path(hit.path).is_file() for hit in hits)
 
     Path("there/model").rename("model")
-    with pytest.raises(ModalignError, match="--model"):
+    with pytest.raises(ModalignError, match="`model`"):
         modalign.search("there/index", "a ring")
     assert modalign.search("there/index", "a ring", model="model") == hits
     encoded.clear()

@@ -42,7 +42,7 @@ def test_other_models_have_the_plain_adapter_gradients(adapted_model, ragged_pre
 
 
 def test_our_forward_pass_needs_no_onednn(adapted_model, ragged_prefix, captions, monkeypatch):
-    monkeypatch.setattr(llama, "_onednn_computes", lambda dtype: False)
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "DEFAULT")
     monkeypatch.delattr(model_module, "packed_loss")
     model = adapted_model("biased")
     assert_equals_plain(model, ragged_prefix(model), captions)

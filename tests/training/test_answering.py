@@ -9,6 +9,7 @@ from torch.testing import assert_close
 import modalign
 from modalign import ModalignError
 from modalign.cli import main
+from modalign.datasets import load_pairs
 from modalign.training.recipe import RECIPES
 from tests.tiny_checkpoints import tiny_checkpoint
 from tests.training.experiments import before_stage, experiment_for, frozen_towers, one_step
@@ -180,3 +181,42 @@ def test_an_objective_that_does_not_suit_the_data_is_refused(quick, questions, t
         modalign.train(**{**quick, "data": questions}, objective="retrieval", out=tmp_path)
     with pytest.raises(ModalignError, match="question"):
         modalign.train(**quick, objective="answer", out=tmp_path)
+
+
+def talk(split, *texts, number=None):
+    turns = [message(("user", "assistant")[place % 2], text) for place, text in enumerate(texts)]
+    if number is not None:
+        turns[0] = message("user", picture(number), texts[0])
+    return {"messages": turns, "split": split}
+
+
+def test_held_out_splits_of_text_alone_and_a_frozen_model_make_a_report(quick, tmp_path, monkeypatch, capsys):
+    monkeypatch.setitem(RECIPES, "words", replace(RECIPES["words"], epochs=1, step_range=(1, 1)))
+    rows = [talk("train", f"a {n}", "red", number=n if n % 2 else None) for n in range(4)]
+    rows += [talk(split, f"{split} {n}", "red") for split in ("val", "test") for n in range(2)]
+    rows.append(talk("test", "a dog", "red", "a cat " * 200, "dog"))
+    towers = {**frozen_towers(), "language_model": str(tiny_checkpoint("llama")), "lora_rank": 0}
+    settings = {**quick, **towers, "data": rows, "batch_size": 1, "epochs": 1, "beams": 3}
+    results = modalign.compare(**settings, methods="converter", seeds=1, out=tmp_path)
+    assert (results["methods"]["converter"]["questions"], results["methods"]["converter"]["too_long"]) == (
+        4,
+        1,
+    )
+    assert "1 of 4 questions do not fit" in capsys.readouterr().err and "--beams 3" in results["command"]
+
+
+def test_a_conversation_in_two_splits_is_not_trained_on(quick):
+    rows = [talk("train", "same", "red", number=0), talk("train", "other", "red", number=0)]
+    rows += [talk("val", "one", "red", number=1), talk("test", "same", "red", number=0)]
+    (trained,) = load_pairs(rows).split("train")
+    assert [each.turns[0].text for each in trained.conversations] == ["other"]
+
+
+def test_wrong_arguments_are_named_as_python_spells_them(comparison, questions):
+    model = modalign.load(comparison[0] / "converter")
+    with pytest.raises(ModalignError, match="images is no option of a reply; did you mean image"):
+        model.ask("What?", images=[picture(0)])
+    assert model.ask("Is it red?", image=None) == model.chat([{"role": "user", "content": "Is it red?"}])
+    with pytest.raises(ModalignError, match="`answer_column`") as refusal:
+        modalign.train(questions, answer_column="reply")
+    assert "--" not in str(refusal.value)

@@ -14,7 +14,7 @@ from modalign.encoders.pretrained.vision import PretrainedVision
 from modalign.encoders.tokens import Tokens
 from modalign.errors import ModalignError
 from modalign.hardware import autocast
-from modalign.kernels import agree
+from modalign.kernels import agree, current_weight_name
 
 
 class TunedVision(Encoder):
@@ -67,6 +67,16 @@ class TunedVision(Encoder):
 
     def settings(self) -> dict[str, Any]:
         return self.whole.settings()
+
+    def with_current_names(self, state: dict[str, Tensor]) -> dict[str, Tensor]:
+        """Stored layers bear the names of the transformers version that trained them."""
+        known, prefix = self.state_dict(), "whole.model."
+        return {
+            name
+            if name in known
+            else prefix + current_weight_name(self.whole.model, name.removeprefix(prefix)): tensor
+            for name, tensor in state.items()
+        }
 
     def prepare(self, raw: Any) -> Tensor:
         return self.whole.prepare(raw)
