@@ -11,7 +11,7 @@ import modalign
 from modalign.comparison.charts import COLOURS
 from modalign.datasets import load_pairs
 
-DRAWN = ("perceiver", "converter", "pool", "cca")
+DRAWN = ("perceiver", "converter", "cca")
 TRAINING_ITEMS_PER_VALIDATION_ITEM = 6  # Someone with little to train on has little to validate on.
 
 parser = argparse.ArgumentParser(description=__doc__)
@@ -25,7 +25,7 @@ for size in arguments.sizes:
     validation = pairs.split("val")[: math.ceil(size / TRAINING_ITEMS_PER_VALIDATION_ITEM)]
     kept = {item.content_key for item in (*pairs.split("train")[:size], *validation, *pairs.split("test"))}
     subset = replace(pairs, items=[item for item in pairs.items if item.content_key in kept])
-    runs[size] = modalign.compare(subset, out=arguments.out / str(size))
+    runs[size] = modalign.compare(subset, methods=DRAWN, out=arguments.out / str(size))
     print(size, *(f"{name} {runs[size]['methods'][name]['mean_recall']:.1f}" for name in DRAWN), sep="; ")
     print(runs[size]["verdict"])
 

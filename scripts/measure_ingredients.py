@@ -8,7 +8,9 @@ from modalign.datasets import load_pairs
 
 VARIANTS = {
     "default": {},
-    "random-start": {"start": "random", "epochs": 10},
+    "cca-start": {"start": "cca"},
+    "averaged": {"fusion_options": {"converter": {"stack": 1}, "perceiver": {"grid": 8}}},
+    "two-layers": {"encoder_options": {"image": {"layer": [-4, -1]}}},
     "no-dropout": {"dropout": 0.0},
     "tokens-1": {"tokens": 1},
     "tokens-4": {"tokens": 4},

@@ -145,12 +145,17 @@ class LoadedCheckpoint(Checkpoint):
 
 
 def model_class_of(loader: Any, config: Any) -> Any:
-    """The class that `loader` builds, which may be `AutoModel`; None if that knows of none."""
+    """The class that `loader` builds, which may be an auto class; None if that knows of none."""
     import transformers
 
-    if loader is not transformers.AutoModel:
+    mappings = {
+        transformers.AutoModel: transformers.MODEL_MAPPING,
+        transformers.AutoModelForCausalLM: transformers.MODEL_FOR_CAUSAL_LM_MAPPING,
+        transformers.AutoModelForSeq2SeqLM: transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING,
+    }
+    if loader not in mappings:
         return loader
-    known = transformers.MODEL_MAPPING.get(type(config), None)  # noqa: SIM910 (its default is required)
+    known = mappings[loader].get(type(config), None)  # Its default is required.
     return known[0] if isinstance(known, tuple) else known
 
 

@@ -67,7 +67,7 @@ def start_experiment(command: str, data: Any, config: Config, given: dict[str, A
         defaults = {"objective": objective, **OBJECTIVES[objective].defaults}
         if OBJECTIVES[objective].writes_text and holds_transcripts(pairs):
             defaults["token_rate"] = TRANSCRIPT_TOKEN_RATE
-        settings = resolve_settings(**defaults | given)
+        settings = resolve_settings(None, **defaults | given)
         # A comparison of captions reads them too, for its lookup control.
         reads_text = not pairs.has_conversations and (
             command == "compare" or not OBJECTIVES[objective].writes_text
@@ -94,7 +94,7 @@ def _version_1_experiment(
     for folder in [usual] if settings.out else [usual, *sorted(usual.parent.glob("*-" + "[0-9a-f]" * 8))]:
         if stored_version(folder / RUN_FILE) == 1 and _has_weights(folder):
             defaults = VERSION_1_DEFAULTS | VERSION_1_PRESETS.get(settings.preset, {})
-            old_settings = replace(resolve_settings(**defaults | given), out=str(folder))
+            old_settings = replace(resolve_settings(None, **defaults | given), out=str(folder))
             old_pairs = carved_as_in_version_1(pairs)
             # An --out that holds another run is refused later, by the names of what really differs.
             if settings.out or _differences(folder, _identify(command, old_settings, old_pairs)) == [
@@ -187,6 +187,5 @@ def _seen(folder: Path | None, split: str) -> set[str]:
 
 
 def _hashes(item: Item) -> set[str]:
-    return {
-        each.digest[:HASH_DIGITS] for each in (*(media for _, media in item.attachments), *item.conversations)
-    }
+    digests = [media.digest for _, media in item.attachments] + [each.digest for each in item.conversations]
+    return {digest[:HASH_DIGITS] for digest in digests}

@@ -231,7 +231,7 @@ def test_questions_win_over_caption_files_only_when_asked_for(folder):
     ("record", "cause"),
     [
         ({"conversations": llava("<image>What?")}, "no assistant turn"),
-        ({"conversations": llava("<image>What?", "Hello")[::-1]}, "no assistant turn"),
+        ({"conversations": llava("<image>What?", "Hello")[::-1]}, "must follow one of the user's"),
         ({"conversations": [{"from": "tool", "value": "x"}]}, "the role 'tool'"),
         ({"conversations": llava("<image><image>", "It")}, "2 <image> placeholders for 1 picture"),
         ({"conversations": llava("<image>", "It"), "image": None}, "1 <image> placeholder for 0 pictures"),
