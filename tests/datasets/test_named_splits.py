@@ -106,6 +106,7 @@ def test_a_split_column_in_shards_and_parquet(tmp_path):
         ("usage", ["train", "leaderboard"]),
         ("kind", ["train", "test", "extra"]),
         ("is_valid", ["True", "False"]),
+        ("phrase_type", ["freeform", "para", "test_freeform", "test_para"]),
     ],
 )
 def test_a_column_that_is_not_understood_is_named(tmp_path, column, values):

@@ -38,6 +38,8 @@ _TRUTH = {
     **dict.fromkeys(("false", "no", "n", "0", "0.0"), False),
 }
 _PURPOSE_COLUMN = re.compile("usage|use|phase|stage|purpose|role|part|group|dataset|division")
+# VQA-RAD marks its test rows only in the column phrase_type, as test_freeform and test_para.
+_HELD_OUT_KIND = re.compile(r"(test|val|valid|eval)[_-][a-z]+|[a-z]+[_-](val|valid|eval)", re.IGNORECASE)
 _FOLD_FOLDER = re.compile(r"(fold|split|partition|subset)[\W_]*(\d+|[a-z])", re.IGNORECASE)
 _HELD_OUT_FOLDER = re.compile(
     r"unseen|query|gallery|probe|blind|challenge|benchmark|h[oe]ld.?back", re.IGNORECASE
@@ -133,6 +135,8 @@ def _judge_column(rows: list[Row], column: str) -> dict[str, str] | None:
         return None if holds_out or has_few_values else {}
     if len(values) > MAX_SPLIT_VALUES:  # Ids such as train_0042.
         return {}
+    if not labels and sum(bool(_HELD_OUT_KIND.fullmatch(value)) for value in values) > 1:
+        return None
     if holds_out and len(kinds) > 1 and labelled >= 0.5:
         # fastai's is_valid marks validation rows, and other tools' marks the usable ones.
         return labels if labelled == 1 and column not in ("valid", "is_valid") else None
