@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: compare test lint bench
+.PHONY: compare test lint bench gpu-check
 
 compare: .venv/installed
 	$(BIN)/modalign compare
@@ -16,6 +16,10 @@ lint: .venv/installed-dev
 
 bench: .venv/installed-bench
 	CUDA_VISIBLE_DEVICES= $(BIN)/python -m scripts.benchmark $(ARGS)
+
+gpu-check: .venv/installed-dev
+	$(BIN)/python -c "from modalign.hardware import *; print(describe_hardware(choose_device('cuda')))"
+	$(BIN)/pytest -q tests/training/test_cuda.py tests/test_devices.py
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
