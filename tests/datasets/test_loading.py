@@ -37,7 +37,7 @@ def test_all_bad_rows_are_named_together(faulty):
         "cut.png",
         "1.png is empty",
         "empty.wav",
-        "--skip-bad",
+        "`skip_bad`",
     ]:
         assert part in str(error.value)
 

@@ -222,7 +222,7 @@ def test_moves_together_with_its_model_and_files(retrieval_model, photos, encode
     assert all(Path(hit.path).is_file() for hit in hits)
 
     Path("there/model").rename("model")
-    with pytest.raises(ModalignError, match="`model`"):
+    with pytest.raises(ModalignError, match="--model"):
         modalign.search("there/index", "a ring")
     assert modalign.search("there/index", "a ring", model="model") == hits
     encoded.clear()
