@@ -3,10 +3,10 @@
 Names are imported on first use, so that commands which need no model start without torch.
 """
 
-from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from modalign.errors import ModalignError
+from modalign.lazy import lazy_attributes
 
 if TYPE_CHECKING:
     from modalign.comparison.protocol import compare
@@ -35,25 +35,19 @@ __all__ = [
 ]
 
 _HOMES = {
-    "Index": ("indexing", "Index"),
-    "Model": ("models.model", "Model"),
-    "compare": ("comparison.protocol", "compare"),
-    "evaluate": ("training.evaluation", "evaluate"),
-    "explain": ("explanation", "explain"),
-    "export": ("exporting", "export"),
-    "index": ("indexing", "index"),
-    "inspect": ("datasets", "inspect_data"),
-    "load": ("models.folder", "load"),
-    "search": ("indexing", "search"),
-    "train": ("training.trial", "train"),
+    "Index": "indexing:Index",
+    "Model": "models.model:Model",
+    "compare": "comparison.protocol:compare",
+    "evaluate": "training.evaluation:evaluate",
+    "explain": "explanation:explain",
+    "export": "exporting:export",
+    "index": "indexing:index",
+    "inspect": "datasets:inspect_data",
+    "load": "models.folder:load",
+    "search": "indexing:search",
+    "train": "training.trial:train",
 }
-
-
-def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module 'modalign' has no attribute {name!r}")
-    module, attribute = _HOMES[name]
-    return getattr(import_module(f"modalign.{module}"), attribute)
+__getattr__ = lazy_attributes(__name__, _HOMES)
 
 
 def __dir__() -> list[str]:

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any, Literal
 
 from modalign.datasets.options import ReadOptions
-from modalign.datasets.scenes import names_task
 from modalign.errors import BadArgument, ModalignError
 from modalign.validation import validate
 
@@ -178,6 +177,8 @@ class Settings(ReadOptions):
 
 def resolve_settings(config: Config = None, **given: Any) -> Settings:
     """Keyword arguments and flags override the config file, which overrides the preset."""
+    from modalign.datasets.scenes import names_task  # Here, so that --help does not wait for Pillow.
+
     values = {**read_config(config), **given}
     known = {setting.name: setting for setting in fields(Settings)}
     for name, value in values.items():

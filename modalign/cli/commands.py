@@ -5,8 +5,8 @@ from dataclasses import asdict
 from typing import Any
 
 import modalign
+from modalign import datasets
 from modalign.cli.tables import comparison_table, evaluation_summary, evaluation_table, print_table
-from modalign.datasets import describe, modality_of
 from modalign.datasets.messages import printable
 from modalign.errors import ModalignError
 from modalign.progress import note
@@ -51,7 +51,7 @@ def evaluate(as_json: bool, **arguments: Any) -> None:
 def inspect(path: str, as_json: bool, **options: Any) -> None:
     """Say what was read from a data set, and what is wrong with it."""
     report = modalign.inspect(path, **options)
-    print(json.dumps(report, indent=2) if as_json else describe(report))
+    print(json.dumps(report, indent=2) if as_json else datasets.describe(report))
 
 
 def index(embeddings: str | None, **arguments: Any) -> None:
@@ -89,7 +89,7 @@ def caption(
     if together:
         media: dict[str, Any] = {}
         for file in files:
-            media.setdefault(modality_of(file) or loaded.spec.media[0], []).append(file)
+            media.setdefault(datasets.modality_of(file) or loaded.spec.media[0], []).append(file)
         captions = loaded.caption(**media, **options)
         files = ["+".join(group) for group in zip(*media.values(), strict=True)]
     else:

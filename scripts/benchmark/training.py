@@ -36,6 +36,7 @@ def pictures_only(pairs: Pairs) -> Pairs:
 def files_to_model(pairs: Pairs, folder: Path) -> Iterator[Row]:
     train = pictures_only(pairs).split("train")[:TRAINING_ITEMS]
     items = train + pictures_only(pairs).split("val")[: TRAINING_ITEMS // 6]
+    items += pictures_only(pairs).split("test")[:2]  # Without a test split, val would become it.
     rows = [
         {"image": item.media["image"].open(), "caption": list(item.captions), "split": item.split}
         for item in items
