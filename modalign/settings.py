@@ -124,7 +124,7 @@ class Settings(ReadOptions):
     word_warm_up: bool = True
     prompt: str | None = None
     beams: int = 3
-    length_penalty: float = 1.0
+    length_penalty: float = 0.5
     init_from: str | None = None
     start: Literal["aligned", "teacher", "cca", "random"] | None = None
     rerank: bool = False

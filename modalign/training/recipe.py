@@ -59,7 +59,7 @@ RECIPES = {
     "random": Recipe(20, 250, 2e-3, 0.3, (200, 4_000)),
     "aligned": Recipe(6, 250, 5e-5, 0.3, (60, 2_000)),
     "scratch": Recipe(30, 64, 2e-3, 0.0, (200, 20_000)),
-    "tiny": Recipe(6, 64, 3e-3, 0.0, (96, 20_000), validations=6),
+    "tiny": Recipe(6, 64, 1.5e-3, 0.0, (96, 20_000), validations=6),
     "rerank": Recipe(8, 250, 2e-3, 0.2, (60, 2_000), validations=2),
     "words": Recipe(6, 64, 2e-3, 0.1, (100, 2_000), validations=4),
     "ctc": Recipe(40, 16, 2e-3, 0.1, (300, 4_000), validations=4),

@@ -66,7 +66,8 @@ def start_experiment(command: str, data: Any, config: Config, given: dict[str, A
         objective = given.get("objective", "answer" if pairs.has_conversations else settings.objective)
         defaults = {"objective": objective, **OBJECTIVES[objective].defaults}
         if OBJECTIVES[objective].writes_text and holds_transcripts(pairs):
-            defaults["token_rate"] = TRANSCRIPT_TOKEN_RATE
+            # A lower length penalty favours short captions, and would cut a transcript short.
+            defaults |= {"token_rate": TRANSCRIPT_TOKEN_RATE, "length_penalty": 1.0}
         settings = resolve_settings(None, **defaults | given)
         # A comparison of captions reads them too, for its lookup control.
         reads_text = not pairs.has_conversations and (
