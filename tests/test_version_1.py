@@ -30,8 +30,10 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.testing import assert_close
 
 import modalign
-from modalign.datasets import load_image
+from modalign.datasets import load_image, load_pairs
 from modalign.encoders import Encoder, Tokens, register_encoder
+from modalign.settings import resolve_settings
+from modalign.training.experiment import Experiment
 
 STORED = Path(__file__).parent / "version_1"
 EXPECTED = json.loads((STORED / "expected.json").read_text())
@@ -235,3 +237,8 @@ def test_a_stopped_run_resumes_and_ends_with_the_same_result(pretrained, name):
     if dropout_sample() != PRETRAINED["dropout_sample"]:
         pytest.skip("The run resumed, but this build of torch draws other dropout masks from the same seed.")
     assert_same(outputs_of_run(name, result), PRETRAINED[name]["outputs"], tolerance=2e-3)
+
+
+def test_a_stopped_run_of_the_tiny_preset_keeps_its_learning_rate(scenes):
+    experiment = Experiment(resolve_settings(preset="tiny"), load_pairs(scenes), version_1=True)
+    assert experiment.main_recipe().learning_rate == 3e-3

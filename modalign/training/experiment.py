@@ -34,7 +34,7 @@ from modalign.progress import note
 from modalign.settings import Settings
 from modalign.training.loop import seed_torch
 from modalign.training.objective import OBJECTIVES
-from modalign.training.recipe import Recipe, plan
+from modalign.training.recipe import VERSION_1_TINY_RATE, Recipe, plan
 from modalign.training.specs import model_spec
 
 LLAVA_LAYER = -2  # LLaVA reads a hidden state, and so not the tower's last normalisation.
@@ -116,6 +116,8 @@ class Experiment:
         return model
 
     def recipe(self, kind: str, learning_rate: float | None = None) -> Recipe:
+        if self.version_1 and kind == "tiny":
+            learning_rate = learning_rate or VERSION_1_TINY_RATE
         train = self.pairs.split("train")
         conversations_each = max(sum(len(item.conversations) for item in train) / len(train), 1)
         return plan(

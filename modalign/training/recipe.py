@@ -69,6 +69,7 @@ RECIPES = {
     "adapters": Recipe(3, 8, 1e-3, 0.1, (150, 1_125), validations=4),
     "scratch-caption": Recipe(10, 32, 3e-3, 0.0, (200, 20_000), validations=5),
 }
+VERSION_1_TINY_RATE = 3e-3  # A stopped run of that version goes on at its own rate.
 
 
 def plan(
