@@ -47,8 +47,4 @@ _HOMES = {
     "search": "indexing:search",
     "train": "training.trial:train",
 }
-__getattr__ = lazy_attributes(__name__, _HOMES)
-
-
-def __dir__() -> list[str]:
-    return __all__
+__getattr__, __dir__ = lazy_attributes(__name__, __all__, _HOMES)

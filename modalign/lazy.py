@@ -5,12 +5,14 @@ from pkgutil import resolve_name
 from typing import Any
 
 
-def lazy_attributes(package: str, homes: dict[str, str]) -> Callable[[str], Any]:
-    """A package's `__getattr__`. Each home is `module:attribute`, inside the package."""
+def lazy_attributes(
+    package: str, public: list[str], homes: dict[str, str]
+) -> tuple[Callable[[str], Any], Callable[[], list[str]]]:
+    """A package's `__getattr__` and `__dir__`. Each home is `module:attribute`, inside the package."""
 
     def find(name: str) -> Any:
         if name not in homes:
             raise AttributeError(f"module {package!r} has no attribute {name!r}")
         return resolve_name(f"{package}.{homes[name]}")
 
-    return find
+    return find, public.copy

@@ -12,7 +12,7 @@ from modalign.features.dataset import FeatureDataset
 from modalign.models.model import RetrievalModel
 from modalign.models.scoring import QUERIES_PER_BLOCK, correction
 from modalign.training.experiment import Experiment
-from modalign.training.scores import Scores, written_scores
+from modalign.training.scores import Scores, scored_views, written_scores
 from modalign.training.trial import Trial, run_trial
 
 NEIGHBOURS = (1, 10, 25, 50, 100, 200, 400)
@@ -70,7 +70,7 @@ class Lookup:
             for row in captions(validation, items, view, NEIGHBOURS)
         ]
         count = NEIGHBOURS[int(np.argmax(ciders))]
-        views = [view for view in model.spec.views if test.has(view).any()]
+        views = scored_views(model, test)
         scores = written_scores(
             test, {view: list(captions(test, test.members(view), view, (count,))[0]) for view in views}
         )

@@ -44,8 +44,4 @@ _HOMES = {
     "load_pairs": "loading:load_pairs",
     "modality_of": "modality:modality_of",
 }
-__getattr__ = lazy_attributes(__name__, _HOMES)
-
-
-def __dir__() -> list[str]:
-    return __all__
+__getattr__, __dir__ = lazy_attributes(__name__, __all__, _HOMES)

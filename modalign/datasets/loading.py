@@ -148,9 +148,8 @@ def _merge(rows: list[Row], notes: list[str]) -> tuple[list[Item], dict[ContentK
         }
         groups = {group for row in same for group in row.groups} | (wholes & recordings)
         conversations = tuple(row.conversation for row in same if row.conversation)
-        answers = [turn.text for one in conversations for turn in one.turns if turn.role == "assistant"]
-        captions = tuple(answers or (row.caption for row in same))
-        items.append(Item(same[0].media, captions, split, tuple(sorted(groups)), conversations))
+        item = Item(same[0].media, tuple(row.caption for row in same), split, tuple(sorted(groups)))
+        items.append(item.with_conversations(conversations) if conversations else item)
     return items, version_1_splits
 
 

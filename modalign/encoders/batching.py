@@ -42,6 +42,12 @@ def length_buckets(sizes: Sequence[int], budget: int) -> list[list[int]]:
     return batches
 
 
+def restore_order(batches: Iterable[tuple[Sequence[int], Iterable[Result]]]) -> list[Result]:
+    """Each batch's places and results in; all results out, in the order of their places."""
+    results = {place: result for batch in batches for place, result in zip(*batch, strict=True)}
+    return [results[place] for place in range(len(results))]
+
+
 def chunks_within(
     items: Iterable[Item], budget: int, size_of: Callable[[Item], int], max_count: int | None = None
 ) -> Iterator[list[Item]]:

@@ -16,7 +16,6 @@ from modalign.indexing.model import (
     link_model,
     locate_model,
     match_index,
-    modalities_of,
     open_model,
 )
 from modalign.indexing.searching import Index
@@ -91,7 +90,7 @@ def index(
         if old:
             loaded = match_index(loaded, old.model, out, CHOOSE_ANOTHER)
         link = link_model(loaded, source, out)
-        listed = select_media(folder, names, modalities_of(loaded))
+        listed = select_media(folder, names, loaded.spec.media)
 
         store = EmbeddingStore(out, columns_of(loaded), is_finished=bool(old and old.arrays))
         files = identify(folder, listed, store.by_stamp, skip_bad)
@@ -173,7 +172,7 @@ def _encode(model: RetrievalModel, folder: Path, files: Sequence[SourceFile], st
     """Whole chunks are done in order, so a resumed run cuts the rest alike, and rounds alike."""
     size = CPU_CHUNK_FILES if model.device.type == "cpu" else ACCELERATOR_CHUNK_FILES
     with progress("Indexing", len(files)) as advance:
-        for modality in modalities_of(model):
+        for modality in model.spec.media:
             alike = [file for file in files if file.content.modality == modality]
             for start in range(0, len(alike), size):
                 chunk = alike[start : start + size]

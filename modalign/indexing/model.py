@@ -15,11 +15,10 @@ from modalign.indexing.store import ArrayName, Columns, ModelLink, follow_link, 
 from modalign.models.folder import fingerprint, load
 from modalign.models.model import Model, RetrievalModel
 from modalign.models.rerankers import MEDIA_TOKENS, WIDTH
-from modalign.models.scoring import RERANK_DEPTH, available_rules, correction, head_scores, resolve_rule
+from modalign.models.scoring import available_rules, correction, head_scores, resolve_rule
 from modalign.models.spec import Rule
 
 DEFAULT_MODEL = "google/siglip2-base-patch16-224"
-SHORTLIST = RERANK_DEPTH
 
 ModelSource = Model | str | Path
 
@@ -76,10 +75,6 @@ def _encoder_options(model: RetrievalModel) -> dict[str, dict[str, Any]]:
     return options
 
 
-def modalities_of(model: RetrievalModel) -> Sequence[str]:
-    return model.spec.media
-
-
 def columns_of(model: RetrievalModel) -> Columns:
     """The arrays that the model's rules need."""
     columns: Columns = {"embeddings": np.dtype(("<f4", (model.spec.embedding_dim,)))}
@@ -123,7 +118,7 @@ def embed_queries(
 def rerank(
     model: RetrievalModel, scores: np.ndarray, shortlist_tokens: np.ndarray, query_tokens: Tensor
 ) -> np.ndarray:
-    """New scores for rows that come best first, and of which the first `SHORTLIST` bring their tokens."""
+    """New scores for rows that come best first, and of which the first `RERANK_DEPTH` bring their tokens."""
     head = head_scores(model, [query_tokens], shortlist_tokens, torch.arange(len(shortlist_tokens))[None])[0]
     bonus = model.spec.scoring.rerank_weight * head.numpy()
     # Rows past the shortlist get its least bonus, which keeps them behind it and in their order.

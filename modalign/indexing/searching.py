@@ -16,7 +16,6 @@ from modalign.datasets.messages import printable
 from modalign.datasets.modality import as_list, detect_modality
 from modalign.errors import BadArgument, ModalignError
 from modalign.indexing.model import (
-    SHORTLIST,
     ModelSource,
     columns_of,
     embed_queries,
@@ -29,6 +28,7 @@ from modalign.indexing.model import (
 from modalign.indexing.outputs import save_embeddings, write_page
 from modalign.indexing.store import damaged, follow_link, open_table
 from modalign.models.model import RetrievalModel
+from modalign.models.scoring import RERANK_DEPTH
 from modalign.models.spec import Rule
 from modalign.pages import page_path
 from modalign.progress import note
@@ -160,10 +160,10 @@ class Index:
                 scores -= self._table["corrections"]
             if not np.isfinite(scores).all():
                 raise damaged(self.path)
-            rows = candidates[_best_first(scores[candidates], max(top, SHORTLIST))]
+            rows = candidates[_best_first(scores[candidates], max(top, RERANK_DEPTH))]
             scores = scores[rows]
             if rule == "reranked":
-                scores = rerank(self.model, scores, self._table["tokens"][rows[:SHORTLIST]], tokens[place])
+                scores = rerank(self.model, scores, self._table["tokens"][rows[:RERANK_DEPTH]], tokens[place])
             order = _best_first(scores, top)
             yield rows[order], scores[order]
 

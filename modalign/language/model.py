@@ -24,6 +24,7 @@ from modalign.language.llama import Llama, LlamaDecoder
 from modalign.language.loss import Groups, llama_loss, pack, packed_loss, plain_loss, shared_encoder_loss
 from modalign.language.prompts import Example, PromptTokenizer, Template, Turn, pad, padding_mask, prefix_ids
 from modalign.progress import note
+from modalign.settings import MAX_LENGTH_PENALTY
 
 MAX_CAPTION_TOKENS = 128
 MAX_CONVERSATION_TOKENS = 2_048
@@ -280,11 +281,6 @@ class LanguageModel(nn.Module):
         return [self.tokenizer.decode_reply(ids) for ids in replies]
 
     # Adapters and words
-
-    def reset_adapters(self) -> None:
-        """Initialise the adapters anew, if there are any, from torch's global seed."""
-        if self.adapters:
-            self.adapters.reset()
 
     def save_adapters(self, folder: str | Path) -> None:
         """Write what `peft.PeftModel.from_pretrained(base, folder)` reads."""
@@ -595,8 +591,11 @@ class LanguageModel(nn.Module):
 def _check_search(beams: int, max_new_tokens: int, length_penalty: float) -> None:
     if beams < 1 or max_new_tokens < 1:
         raise ModalignError(f"beams and max_new_tokens must be at least 1, not {beams} and {max_new_tokens}.")
-    if not abs(length_penalty) <= 20:
-        raise ModalignError(f"length_penalty must be between -20 and 20, not {length_penalty}.")
+    if not abs(length_penalty) <= MAX_LENGTH_PENALTY:
+        raise ModalignError(
+            f"length_penalty must be between -{MAX_LENGTH_PENALTY} and {MAX_LENGTH_PENALTY}, "
+            f"not {length_penalty}."
+        )
 
 
 def _media_read(example: Example) -> int:

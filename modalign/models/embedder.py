@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 from modalign import distributed
 from modalign.encoders import Tokens
+from modalign.encoders.batching import restore_order
 from modalign.encoders.layers import masked_softmax
 from modalign.features.dataset import Chunk, PairBatch, in_order, modalities_of
 from modalign.fusion import Standardise
@@ -112,12 +113,12 @@ class Embedder(Connector):
     def reranker_tokens(self, chunks: Iterable[Chunk]) -> list[Tensor]:
         """Each input's tokens, as the re-ranker reads them. No gradient reaches an encoder."""
         assert self.reranker is not None
-        rows: dict[int, Tensor] = {}
+        batches = []
         for chunk in chunks:
             with torch.no_grad():
                 encoded = self.encode(chunk)
-            rows.update(zip(chunk.places.tolist(), self.reranker.project(encoded).rows(), strict=True))
-        return [rows[place] for place in range(len(rows))]
+            batches.append((chunk.places.tolist(), self.reranker.project(encoded).rows()))
+        return restore_order(batches)
 
     @property
     def logit_scale(self) -> Tensor:

@@ -12,7 +12,7 @@ from modalign.datasets import as_media, modality_of
 from modalign.datasets.conversations import Attachment, Turn, read_messages
 from modalign.datasets.modality import detect_modality
 from modalign.encoders import Encoder, Tokens
-from modalign.encoders.batching import as_list, chunks_within, length_buckets
+from modalign.encoders.batching import as_list, chunks_within, length_buckets, restore_order
 from modalign.encoders.loading import build_encoder
 from modalign.errors import ModalignError
 from modalign.features.conversations import number_media
@@ -90,7 +90,7 @@ class Model:
         results: list[Row] = []
         with progress(f"Encoding {' and '.join(raws)}", max(counts.values())) as advance:
             for items in chunks_within(zip(*streams, strict=True), FUSION_BATCH_ELEMENTS, _elements):
-                rows: dict[int, Row] = {}
+                batches = []
                 for members in length_buckets(list(map(_elements, items)), FUSION_BATCH_ELEMENTS):
                     encoded = {
                         modality: Encoded.of(
@@ -98,8 +98,8 @@ class Model:
                         )
                         for column, (modality, encoder) in enumerate(encoders.items())
                     }
-                    rows.update(zip(members, run(encoded), strict=True))
-                results += [rows[row] for row in range(len(items))]
+                    batches.append((members, run(encoded)))
+                results += restore_order(batches)
                 advance(len(items))
         return results
 
@@ -116,10 +116,9 @@ class Model:
             else:
                 kind = detect_modality(as_media(raw))
             places.setdefault(kind, []).append(place)
-        rows: dict[int, Row] = {}
-        for kind, group in places.items():
-            rows.update(zip(group, run(**{kind: [raws[place] for place in group]}), strict=True))
-        return [rows[place] for place in range(len(raws))]
+        return restore_order(
+            (group, run(**{kind: [raws[place] for place in group]})) for kind, group in places.items()
+        )
 
     def save(self, folder: str | Path) -> Path:
         """Write the model as it now is to a new or empty folder, which `modalign.load` opens."""
@@ -316,14 +315,14 @@ class TextModel(Model):
     ) -> list[str]:
         options = self.language_model.check_options(options)
         attachments, conversations = number_media(chats)
-        rows: dict[int, Tensor] = {}
+        batches = []
         for modality in {part.modality: None for part in attachments}:
             places = [place for place, part in enumerate(attachments) if part.modality == modality]
             prefix = self.tokens(**{modality: [attachments[place].media for place in places]})
-            rows.update(zip(places, prefix.rows(), strict=True))
+            batches.append((places, prefix.rows()))
         one_path = options.get("do_sample") or options.get("streamer") is not None
         return self.language_model.reply(
-            Tokens.pad([rows[place] for place in range(len(rows))]) if rows else None,
+            Tokens.pad(restore_order(batches)) if batches else None,
             as_turns(conversations),
             options.pop("num_beams", (1 if one_path else self.language.beams) if beams is None else beams),
             self.language.max_new_tokens if max_new_tokens is None else max_new_tokens,

@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from modalign.encoders import Tokens
+from modalign.encoders.batching import restore_order
 from modalign.features.conversations import ConversationBatch, Turns
 from modalign.features.dataset import CaptionBatch, Chunk
 from modalign.fusion import PrefixScale
@@ -46,12 +47,10 @@ class Writer(Connector):
 
     def prefixes(self, chunks: Sequence[Chunk]) -> Tokens | None:
         """A row for each picture or sound of some conversations, or None if they have none."""
-        rows: dict[int, Tensor] = {}
-        for chunk in chunks:
-            rows.update(
-                zip(chunk.places.tolist(), self.output_tokens(self.encode(chunk)).rows(), strict=True)
-            )
-        return Tokens.pad([rows[place] for place in range(len(rows))]) if rows else None
+        rows = restore_order(
+            (chunk.places.tolist(), self.output_tokens(self.encode(chunk)).rows()) for chunk in chunks
+        )
+        return Tokens.pad(rows) if rows else None
 
     def prompt_for(self, modalities: Iterable[str]) -> str | None:
         """The training prompt, less the placeholders of modalities that are absent."""

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from modalign.datasets.conversations import Turn
+from modalign.encoders.batching import restore_order
 from modalign.evaluation import (
     Ranks,
     Statistic,
@@ -47,7 +48,7 @@ def score(model: Model, dataset: FeatureDataset, beams: int | None = None) -> Sc
 @score.register
 def _score_recall(model: RetrievalModel, dataset: FeatureDataset, beams: int | None = None) -> Scores:
     ranks, rerank_ms = {}, 0.0
-    for view in _views(model, dataset):
+    for view in scored_views(model, dataset):
         embedded = scoring.embed_view(model, dataset, view, with_tokens=bool(model.spec.reranker))
         for rule in scoring.available_rules(model):
             started = time.perf_counter()
@@ -83,7 +84,7 @@ def _score_captions(model: TextModel, dataset: FeatureDataset, beams: int | None
     model.load_towers()
     if isinstance(dataset, ConversationDataset):
         return score_answers(model, dataset, torch.arange(len(dataset.examples)), beams)
-    views = _views(model, dataset)
+    views = scored_views(model, dataset)
     written = {view: _write_captions(model, dataset, view, beams) for view in views}
     scores = written_scores(dataset, written)
     items = dataset.members(views[0])
@@ -184,15 +185,15 @@ def _others(count: int) -> torch.Tensor:
 @torch.no_grad()
 def _write_captions(model: TextModel, dataset: FeatureDataset, view: str, beams: int | None) -> list[str]:
     items, network = dataset.members(view), model.network
-    written: dict[int, str] = {}
+    batches = []
     with progress(f"Captioning with {model.spec.fusion}", len(items)) as advance:
         for chunk in dataset.chunks(items, view, GENERATION_BATCH):
             prompt = network.prompt_for(chunk.features)
             lines = model.write(network.encode(chunk), prompt, beams, model.language.max_new_tokens)
-            written.update(zip(chunk.places.tolist(), lines, strict=True))
+            batches.append((chunk.places.tolist(), lines))
             advance(len(lines))
-    return [written[place] for place in range(len(items))]
+    return restore_order(batches)
 
 
-def _views(model: Model, dataset: FeatureDataset) -> list[str]:
+def scored_views(model: Model, dataset: FeatureDataset) -> list[str]:
     return [view for view in model.spec.views if dataset.has(view).any()]

@@ -44,7 +44,7 @@ def test_adapters_begin_as_the_identity_and_can_begin_again(
     assert_close(new.caption_loss(*batch), frozen)
     assert not torch.allclose(model.caption_loss(*batch)[0], frozen[0])
     torch.manual_seed(0)
-    model.reset_adapters()
+    model.adapters.reset()
     assert_close(own_state(model), own_state(new), rtol=0, atol=0)
 
 
