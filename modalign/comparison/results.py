@@ -22,6 +22,7 @@ from modalign.hardware import describe_hardware
 from modalign.models.model import Model
 from modalign.settings import Settings, resolve_settings
 from modalign.training.experiment import Experiment
+from modalign.training.run import TRANSCRIPT_DEFAULTS
 from modalign.training.scores import Scores, recall_scores
 from modalign.training.trial import Trial
 
@@ -118,7 +119,7 @@ def assemble_results(
         "tested": sum(tested),
         "seeds": list(range(settings.seed, settings.seed + (1 if folds else settings.seeds))),
         "command": repeat_command(
-            settings, [*experiment.objective.defaults, *(["token_rate"] if metric == "wer" else [])]
+            settings, [*experiment.objective.defaults, *(TRANSCRIPT_DEFAULTS if metric == "wer" else [])]
         ),
         "folder": str(folder),
         "settings": asdict(settings)

@@ -35,7 +35,8 @@ from modalign.training.objective import OBJECTIVES
 
 RECORD_FILE = "training.json"
 HASH_DIGITS = 16
-TRANSCRIPT_TOKEN_RATE = 10.0
+# A lower length penalty favours short captions, and would cut a transcript short.
+TRANSCRIPT_DEFAULTS = {"token_rate": 10.0, "length_penalty": 1.0}
 # The data's fingerprint stands for where it lies and how it is read.
 LEAVE_RESULT_ALONE = {"out", "device", "tensorboard", "data", "media_root", "encoding"}
 # What version 1 did, where today's defaults differ or the setting is new.
@@ -66,8 +67,7 @@ def start_experiment(command: str, data: Any, config: Config, given: dict[str, A
         objective = given.get("objective", "answer" if pairs.has_conversations else settings.objective)
         defaults = {"objective": objective, **OBJECTIVES[objective].defaults}
         if OBJECTIVES[objective].writes_text and holds_transcripts(pairs):
-            # A lower length penalty favours short captions, and would cut a transcript short.
-            defaults |= {"token_rate": TRANSCRIPT_TOKEN_RATE, "length_penalty": 1.0}
+            defaults |= TRANSCRIPT_DEFAULTS
         settings = resolve_settings(None, **defaults | given)
         # A comparison of captions reads them too, for its lookup control.
         reads_text = not pairs.has_conversations and (

@@ -59,6 +59,7 @@ def test_at_a_rate_the_converter_stacks_neighbouring_frames():
 
 def test_transcripts_get_a_token_rate_and_a_word_error_rate(quick, speech, tmp_path):
     results = modalign.compare(**{**quick, "data": speech}, objective="caption", seeds=1, out=tmp_path)
+    assert "--token-rate 10.0" in results["command"] and "--length-penalty 1.0" in results["command"]
     assert (results["metric"], results["settings"]["token_rate"]) == ("wer", 10)
     rates = {name: row["wer"] for name, row in results["methods"].items()}
     assert list(rates) == ["converter", "perceiver", "lookup"]
