@@ -23,7 +23,7 @@ ABOVE_ZERO = (
     "learning_rate",
     "patience",
 )
-AT_LEAST_ZERO = ("seed", "tune_layers", "lora_rank", "token_rate", "dropout")
+AT_LEAST_ZERO = ("seed", "tune_layers", "lora_rank", "token_rate", "dropout", "consensus")
 MAX_LENGTH_PENALTY = 20
 
 SMALL_STACK = {"width": 128, "layers": 3, "norm_first": True}
@@ -79,8 +79,9 @@ class Settings(ReadOptions):
         tune_layers: Train this many last layers of a pretrained picture encoder.
         language_model: The model that writes: an id, a folder or `scratch`.
         lora_rank: The rank of the adapters on the language model. 0 leaves it frozen.
-        lora_targets: The layers to adapt: `attention` or, by default for answers, `all-linear`.
+        lora_targets: The layers to adapt: `all-linear` or `attention`.
         word_warm_up: First train the fusion to point at the embeddings of the captions' words.
+        consensus: How much training favours captions that agree with their item's others; 0 is not at all.
         prompt: Text for the language model, with a placeholder such as <image> for each modality.
         beams: The beam width that the model writes with; 1 is greedy.
         length_penalty: A beam's log-probability is divided by its length to this power.
@@ -120,8 +121,9 @@ class Settings(ReadOptions):
     tune_layers: int = 0
     language_model: str = "HuggingFaceTB/SmolLM2-135M"
     lora_rank: int = 16
-    lora_targets: Literal["attention", "all-linear"] = "attention"
+    lora_targets: Literal["attention", "all-linear"] = "all-linear"
     word_warm_up: bool = True
+    consensus: float = 3.0
     prompt: str | None = None
     beams: int = 3
     length_penalty: float = 0.5

@@ -26,7 +26,7 @@ class Answering(Captioning):
     train: ConversationDataset
     validation: ConversationDataset
     reads_conversations = True
-    defaults: ClassVar[dict[str, Any]] = {"beams": 1, "lora_targets": "all-linear"}
+    defaults: ClassVar[dict[str, Any]] = {"beams": 1}
 
     def main_stage(self, learns: tuple[str, ...]) -> Stage:
         """Short answers are chosen by accuracy, which goes on rising after the loss has turned."""
@@ -74,4 +74,4 @@ class Answering(Captioning):
         for batch in self.train.conversation_batches(
             self.train.conversations_of(distributed.own_share(items))
         ):
-            yield batch._replace(weight=0.0) if distributed.is_idle(len(items)) else batch
+            yield batch._replace(weight=float(not distributed.is_idle(len(items))))

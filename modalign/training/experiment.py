@@ -34,7 +34,7 @@ from modalign.progress import note
 from modalign.settings import Settings
 from modalign.training.loop import seed_torch
 from modalign.training.objective import OBJECTIVES
-from modalign.training.recipe import VERSION_1_TINY_RATE, Recipe, plan
+from modalign.training.recipe import Recipe, plan
 from modalign.training.specs import model_spec
 
 LLAVA_LAYER = -2  # LLaVA reads a hidden state, and so not the tower's last normalisation.
@@ -73,13 +73,8 @@ class Experiment:
         self.encoders: dict[str, Encoder] = {}
         self.encoder_specs: dict[str, EncoderSpec] = {}
         source = self.source(settings.fusion)
-        if source:  # Its fusion and its adapters must find the same place here.
-            wide = source.spec.language and source.spec.language.settings.get("lora_targets") == "all-linear"
-            self.settings = settings = replace(
-                settings,
-                token_rate=settings.token_rate or source.spec.token_rate,
-                lora_targets="all-linear" if wide else settings.lora_targets,
-            )
+        if source and not settings.token_rate:
+            self.settings = settings = replace(settings, token_rate=source.spec.token_rate)
         for modality in pairs.modalities if self.objective.writes_text else (*pairs.modalities, "text"):
             self._load_encoder(modality, source.spec.encoders.get(modality) if source else None)
         if "text" in self.encoders and not version_1:
@@ -116,12 +111,17 @@ class Experiment:
         return model
 
     def recipe(self, kind: str, learning_rate: float | None = None) -> Recipe:
-        if self.version_1 and kind == "tiny":
-            learning_rate = learning_rate or VERSION_1_TINY_RATE
         train = self.pairs.split("train")
         conversations_each = max(sum(len(item.conversations) for item in train) / len(train), 1)
+        distinct_captions = len(set(self.captions))
         return plan(
-            kind, len(train), self.settings, learning_rate, conversations_each, len(set(self.captions))
+            kind,
+            len(train),
+            self.settings,
+            learning_rate,
+            conversations_each,
+            distinct_captions,
+            self.version_1,
         )
 
     def main_recipe(self, start: Start | None = None, learning_rate: float | None = None) -> Recipe:

@@ -10,6 +10,7 @@ from modalign.training.recipe import Recipe
 
 BETAS = (0.9, 0.98)
 PRETRAINED_ENCODER_RATE = 0.03  # Times the recipe's learning rate.
+ADAPTER_UP_RATE = 6.0  # Likewise. An adapter's second factor begins at zero (LoRA+; Hayou and others, 2024).
 MUON_MOMENTUM = 0.95
 MUON_MIN_SIDE = 64
 MUON_UPDATE_SCALE = 0.4  # The root mean square of an update, over the learning rate. AdamW's is about 0.2.
@@ -30,9 +31,11 @@ def build_optimizer(
     groups: dict[tuple[float, float, bool], list[Tensor]] = {}
     for parameter in parameters:
         rate = recipe.learning_rate * (PRETRAINED_ENCODER_RATE if parameter in pretrained else 1)
+        name = names[parameter]  # type: ignore[index]
+        rate *= ADAPTER_UP_RATE if ".lora_B." in name else 1
         decay = recipe.weight_decay if parameter.dim() > 1 else 0.0
         # Towers and shortcuts begin from a solution, which full-rank updates would wash out.
-        new = not names[parameter].startswith(("towers.", "shortcuts."))  # type: ignore[index]
+        new = not name.startswith(("towers.", "shortcuts."))
         muon = recipe.muon and new and parameter.dim() == 2 and min(parameter.shape) > MUON_MIN_SIDE
         groups.setdefault((rate, decay, muon), []).append(parameter)
     options = [

@@ -63,13 +63,17 @@ RECIPES = {
     "rerank": Recipe(8, 250, 2e-3, 0.2, (60, 2_000), validations=2),
     "words": Recipe(6, 64, 2e-3, 0.1, (100, 2_000), validations=4),
     "ctc": Recipe(40, 16, 2e-3, 0.1, (300, 4_000), validations=4),
-    "answer": Recipe(4, 24, 5e-4, 0.1, (150, 20_000), validations=4),
-    "transcript": Recipe(8, 16, 1e-3, 0.1, (150, 20_000), validations=4),
-    "caption": Recipe(2, 8, 1e-3, 0.1, (150, 20_000), validations=4),
-    "adapters": Recipe(3, 8, 1e-3, 0.1, (150, 1_125), validations=4),
+    "answer": Recipe(3, 24, 3e-4, 0.1, (150, 20_000), validations=3),
+    "transcript": Recipe(6, 8, 3e-4, 0.1, (150, 20_000), validations=4),
+    "caption": Recipe(3, 8, 1e-3, 0.1, (150, 1_000), validations=4),
+    "adapters": Recipe(3, 8, 4e-4, 0.1, (150, 1_000), validations=4),
     "scratch-caption": Recipe(10, 32, 3e-3, 0.0, (200, 20_000), validations=5),
 }
-VERSION_1_TINY_RATE = 3e-3  # A stopped run of that version goes on at its own rate.
+# A stopped run of that version goes on under its own recipe.
+VERSION_1_RECIPES: dict[str, dict[str, Any]] = {
+    "tiny": {"learning_rate": 3e-3},
+    "caption": {"epochs": 2, "step_range": (150, 20_000)},
+}
 
 
 def plan(
@@ -79,12 +83,13 @@ def plan(
     learning_rate: float | None = None,
     conversations_each: float = 1,
     distinct_captions: int = 1,
+    version_1: bool = False,
 ) -> Recipe:
     """The recipe for a `kind` of stage, with whatever the user set. Warm-ups keep their own.
 
     An item brings all of its conversations, so the more it has, the fewer items a default batch takes.
     """
-    default = RECIPES[kind]
+    default = replace(RECIPES[kind], **VERSION_1_RECIPES.get(kind, {})) if version_1 else RECIPES[kind]
     if kind == "teacher":
         default = default.with_teacher(min(items, distinct_captions))
     if kind in ("words", "ctc"):

@@ -45,6 +45,7 @@ VERSION_1_DEFAULTS: dict[str, Any] = {
     "length_penalty": 1.0,
     "lora_rank": 0,
     "word_warm_up": False,
+    "consensus": 0.0,
     "token_rate": 0.0,
 }
 VERSION_1_PRESETS = {"accurate": {"rerank": True}}

@@ -1,17 +1,29 @@
 import json
+from collections import Counter
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 from torch.testing import assert_close
 
 import modalign
 from modalign import ModalignError
 from modalign.features import dataset as dataset_module
+from modalign.training.captioning import consensus_shares, resample
 from modalign.training.loop import Loop
 from modalign.training.recipe import RECIPES
 from tests.tiny_checkpoints import tiny_checkpoint
-from tests.training.experiments import before_stage, experiment_for, frozen_towers, interrupt_at, one_step
+from tests.training.experiments import (
+    before_stage,
+    dataset_of,
+    experiment_for,
+    frozen_towers,
+    interrupt_at,
+    one_step,
+)
 
 
 @pytest.fixture(scope="module")
@@ -125,3 +137,41 @@ def test_captions_can_start_from_a_retrieval_model(quick, retrieval_model, tmp_p
     assert torch.allclose(model.network.fusion.latents, modalign.load(retrieval_model).network.fusion.latents)
     with pytest.raises(ModalignError, match="Cannot start from"):
         modalign.train(**settings, fusion="converter", out=tmp_path / "stranger")
+
+
+DOGS = ("a dog runs in the snow", "a dog runs in deep snow", "my holiday last winter")
+CATS = ("a cat on a mat", "some cat")
+
+
+def test_captions_that_agree_get_the_larger_shares():
+    dogs, cats = consensus_shares([DOGS, CATS], 3)
+    assert dogs.sum() == pytest.approx(1) and min(dogs[:2]) > 0.4
+    assert cats is None  # Of two captions, each agrees with the other equally.
+    assert consensus_shares([DOGS, CATS], 0) == [None, None]
+
+
+def test_captions_with_nothing_in_common_are_each_drawn_once():
+    captions = ("dog", "snow", "running", "")
+    (shares,) = consensus_shares([captions], 3)
+    assert all(resample(captions, shares, offset) == captions for offset in (0.0, 0.3, 0.99))
+
+
+@given(st.lists(st.floats(0.01, 1), min_size=3, max_size=3))
+def test_a_caption_is_drawn_as_often_as_its_share(weights):
+    shares = np.array(weights) / sum(weights)
+    drawn = Counter(caption for step in range(200) for caption in resample(DOGS, shares, step / 200))
+    assert [drawn[caption] / 600 for caption in DOGS] == pytest.approx(shares, abs=0.01)
+
+
+def test_a_step_takes_each_items_own_captions_by_their_shares(pretrained):
+    experiment = experiment_for(pretrained)
+    items = [
+        replace(item, captions=(*DOGS[:2], f"number {n}"))
+        for n, item in enumerate(experiment.pairs.split("train")[:4])
+    ]
+    items[2] = replace(items[2], captions=CATS)
+    _, stage = before_stage(experiment, train=dataset_of(experiment, items))
+    chosen = torch.tensor([2, 0, 3])
+    for batch in stage.batches(chosen, 0):
+        for item, captions in zip(chosen[batch.media.places], batch.captions, strict=True):
+            assert set(captions) == set(CATS if item == 2 else DOGS[:2])
