@@ -213,7 +213,7 @@ def _use_batched_products(model: Any, undo: ExitStack) -> None:
 
 
 def _attend_by_batched_products(
-    module: nn.Module,
+    module: nn.Module | None,
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -229,6 +229,13 @@ def _attend_by_batched_products(
     if attention_mask is not None:
         scores += attention_mask
     return (scores.softmax(-1) @ value).transpose(1, 2).contiguous(), None
+
+
+def attend_unmasked(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    """Each [B, H, N, E] -> [B, N, H, E], by the kernel that `accelerate` gives an encoder."""
+    if _fused_attention_is_slow(query.dtype):
+        return _attend_by_batched_products(None, query, key, value, None)[0]
+    return F.scaled_dot_product_attention(query, key, value).transpose(1, 2)
 
 
 def _has_fused_attention(model: Any) -> bool:

@@ -8,12 +8,13 @@ from torch.testing import assert_close
 
 import modalign
 from modalign.datasets import generate_scenes
+from modalign.training.loop import Gradients
 from tests.tiny_checkpoints import tiny_checkpoint
-from tests.training.experiments import frozen_towers, interrupt_at
+from tests.training.experiments import before_stage, experiment_for, frozen_towers, interrupt_at
 
 DEVICE = os.environ["TEST_DEVICE"]
 if DEVICE == "mock":
-    import tests.mock_accelerator  # noqa: F401
+    from tests import mock_accelerator
 
 
 @pytest.fixture(params=["scratch", "pretrained"])
@@ -43,6 +44,16 @@ def test_retrieval(settings, scenes, tmp_path):
     assert_close(*(model.encode_image(pictures(scenes)).cpu() for model in models), atol=2e-2, rtol=0)
     index = modalign.index(models[0], scenes / "images", tmp_path / "index")
     assert len(index.search("red", 3, rule="reranked")) == 3
+
+
+@pytest.mark.skipif(DEVICE != "mock", reason="the mock device counts the reads")
+@pytest.mark.parametrize("fusion", ["converter", "perceiver"])
+def test_a_retrieval_step_reads_nothing_back_from_the_device(quick, fusion):
+    gradients = Gradients(*before_stage(experiment_for(quick, **frozen_towers(), device=DEVICE), fusion))
+    mock_accelerator.waits.clear()
+    loss = gradients.compute(torch.arange(32), 0)
+    assert mock_accelerator.waits == []
+    assert loss.item() > 0 and mock_accelerator.waits
 
 
 def test_captions_with_a_resume(settings, scenes, monkeypatch):

@@ -12,6 +12,8 @@ _setup_privateuseone_for_python_backend("mock")
 DEVICE, aten = torch.device("mock", 0), torch.ops.aten
 torch.mock.get_amp_supported_dtype = lambda: [torch.bfloat16]
 TAKE_CPU_INDICES = {aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_}
+READ_BY_HOST = {aten._local_scalar_dense, aten.nonzero, aten._unique2, aten.masked_select, aten.is_nonzero}
+waits = []  # The operations for which a real device would have had to finish its queue.
 
 
 class MockTensor(torch.Tensor):
@@ -24,6 +26,7 @@ class MockTensor(torch.Tensor):
         return tensor
 
     def tolist(self):
+        waits.append("tolist")
         return self.on_cpu.tolist()
 
     def __repr__(self):
@@ -40,6 +43,8 @@ def compute(operation, *args, **kwargs):
         for tensor in tree_leaves(checked):
             if isinstance(tensor, torch.Tensor) and tensor.is_cpu and tensor.dim():
                 raise RuntimeError(f"{operation} got tensors on two devices, mock and cpu.")
+    if operation.overloadpacket in READ_BY_HOST or (kwargs.get("device") or DEVICE).type == "cpu":
+        waits.append(operation)
     given = {id(unwrap(leaf)): leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)}
     result = operation(*tree_map(unwrap, args), **tree_map(unwrap, kwargs))
     if (kwargs.get("device") or DEVICE).type == "cpu":

@@ -60,6 +60,13 @@ def _bert():
     return transformers.BertForMaskedLM(config), _tokenizer()
 
 
+def _plain_bert():
+    config = transformers.BertConfig(**TEXT, **SPREAD, max_position_embeddings=64)
+    tokens = ["[CLS]", "[PAD]", "[UNK]", "[SEP]", *VOCABULARY[4:-1], "[MASK]"]
+    tokenizer = transformers.BertTokenizer({token: place for place, token in enumerate(tokens)})
+    return transformers.BertModel(config), tokenizer
+
+
 def _sentence_transformers():
     config = transformers.MPNetConfig(**TEXT, **SPREAD, max_position_embeddings=66)
     return transformers.MPNetModel(config), _tokenizer()
@@ -198,6 +205,7 @@ def _llama():
 
 BUILDERS = {
     "bert": _bert,
+    "plain-bert": _plain_bert,
     "sentence-transformers": _sentence_transformers,
     "roberta": _roberta,
     "t5": _t5,

@@ -1,5 +1,6 @@
 """What each command prints. The work is done by the public function of the same name."""
 
+import gc
 import json
 from dataclasses import asdict
 from typing import Any
@@ -68,7 +69,12 @@ def index(embeddings: str | None, **arguments: Any) -> None:
 
 def search(as_json: bool, **arguments: Any) -> None:
     """Find the files nearest to a text, a picture or a sound."""
-    hits = modalign.search(**arguments)
+    gc.disable()  # Imports make many objects and no garbage. Walking them would be a fifth of a search.
+    try:
+        hits = modalign.search(**arguments)
+    finally:
+        gc.freeze()
+        gc.enable()
     if as_json:
         print(json.dumps([asdict(hit) for hit in hits], indent=2))
     else:

@@ -2,6 +2,7 @@
 
 import copy
 import hashlib
+import json
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -97,6 +98,11 @@ class Checkpoint:
         before = set(self.folder.iterdir())
         return self.from_hub and set(_fetch(self.name, self.revision, self.patterns).iterdir()) != before
 
+    def settings(self, name: str) -> Any:
+        """A JSON file at the top of the checkpoint; empty where there is none."""
+        file = self.folder / name
+        return json.loads(file.read_bytes()) if file.exists() else {}
+
     def file(self, path: str) -> Path:
         """A file in a subfolder. Those are downloaded only when asked for."""
         file = self.folder / path
@@ -129,6 +135,9 @@ class LoadedCheckpoint(Checkpoint):
         config.architectures = [self.name]
         forget_attention_kernel(config)
         return config
+
+    def settings(self, name: str) -> Any:
+        return {}
 
     def load(self, loader: Any, **options: Any) -> Any:
         if "config" in options:

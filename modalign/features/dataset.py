@@ -71,7 +71,7 @@ class CaptionBatch(NamedTuple):
 def in_order(run: Callable[[Chunk], Tensor], chunks: Iterable[Chunk]) -> Tensor:
     """The rows that `run` gives for each chunk, in the order of the batch."""
     places, rows = zip(*((chunk.places, run(chunk)) for chunk in chunks), strict=True)
-    return torch.cat(rows)[torch.cat(places).argsort()]
+    return torch.cat(rows)[torch.cat(places).argsort().to(rows[0].device, non_blocking=True)]
 
 
 @dataclass(frozen=True)

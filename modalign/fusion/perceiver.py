@@ -62,10 +62,10 @@ class Perceiver(Fusion):
 
     def forward(self, inputs: Mapping[str, Tokens]) -> Tokens:
         """{modality: Tokens [B, N, D]} -> Tokens [B, num_tokens, output_dim]."""
-        return self.attend(inputs)[0]
+        return self.attend(inputs, fused=not self.latents.is_cpu)[0]
 
-    def attend(self, inputs: Mapping[str, Tokens]) -> tuple[Tokens, list[Tensor]]:
-        """The output, and each layer's attention weights [B, H, K, all tokens that are read]."""
+    def attend(self, inputs: Mapping[str, Tokens], fused: bool = False) -> tuple[Tokens, list[Tensor]]:
+        """The output and, unless `fused`, each layer's attention weights [B, H, K, all tokens read]."""
         inputs = {name: self.condense(name, tokens) for name, tokens in self.in_order(inputs).items()}
         latents: Tensor = self.latents
         skipped: Tensor | float = 0.0
@@ -79,8 +79,8 @@ class Perceiver(Fusion):
         tagged = {name: _tag(tokens) for name, tokens in inputs.items()}
         maps = []
         for layer in self.layers:
-            latents, weights = layer(latents, tagged)
-            maps.append(weights)
+            latents, weights = layer(latents, tagged, fused)
+            maps += [] if weights is None else [weights]
         return Tokens.unmasked(self.output(self.norm(latents)) + skipped), maps
 
     def condense(self, modality: str, tokens: Tokens) -> Tokens:
@@ -96,9 +96,12 @@ class PerceiverLayer(nn.Module):
         self.cross_attention = CrossAttention(input_dims, width, heads)
         self.among_latents = EncoderLayer(width, heads, 2 * width, dropout=0.0, norm_first=True)
 
-    def forward(self, latents: Tensor, inputs: Mapping[str, Tokens]) -> tuple[Tensor, Tensor]:
+    def forward(
+        self, latents: Tensor, inputs: Mapping[str, Tokens], fused: bool = False
+    ) -> tuple[Tensor, Tensor | None]:
         """latents [B or 1, K, width] -> latents [B, K, width], weights [B, H, K, all tokens]."""
-        read, weights = self.cross_attention(self.norm(latents), inputs)
+        attention, normed = self.cross_attention, self.norm(latents)
+        read, weights = (attention.fused(normed, inputs), None) if fused else attention(normed, inputs)
         return self.among_latents(latents + read), weights
 
 
@@ -142,6 +145,20 @@ class CrossAttention(nn.Module):
             start += count
         return self.output(sum(mixed[1:], mixed[0])), weights.unflatten(1, (self.heads, -1))
 
+    def fused(self, latents: Tensor, inputs: Mapping[str, Tokens]) -> Tensor:
+        """The same output by torch's fused kernel. On a GPU, projections cost less than launches."""
+        keys, values = (
+            torch.cat([projections[name](tokens.values) for name, tokens in inputs.items()], 1)
+            for projections in (self.keys, self.values)
+        )
+        queries = self.query(latents).expand(len(keys), -1, -1)
+        mask = torch.cat([tokens.mask for tokens in inputs.values()], 1)
+        queries, keys, values = (
+            each.unflatten(-1, (self.heads, -1)).transpose(1, 2) for each in (queries, keys, values)
+        )
+        mixed = F.scaled_dot_product_attention(queries, keys, values, attn_mask=mask[:, None, None])
+        return self.output(mixed.transpose(1, 2).flatten(2))
+
     def _by_head(self, projection: nn.Module) -> Tensor:
         return projection.get_parameter("weight").unflatten(0, (self.heads, -1))
 
@@ -165,5 +182,5 @@ def _tag(tokens: Tokens) -> Tokens:
     else:
         positions = sinusoidal(count, POSITION_WIDTH)
     flag = CLASS_FLAG * (torch.arange(count)[:, None] < min(layout.leading, 1))
-    tags = torch.cat([positions, flag, torch.ones(count, 1)], 1).to(values)
+    tags = torch.cat([positions, flag, torch.ones(count, 1)], 1).to(values, non_blocking=True)
     return Tokens(torch.cat([values, tags.expand(values.shape[0], -1, -1)], -1), tokens.mask)

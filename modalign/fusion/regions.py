@@ -31,7 +31,7 @@ def average_regions(tokens: Tokens, budget: int, parts: int = 1) -> Tokens:
     cells = budget - keeps_class_token
     mask = tokens.mask[:, layout.leading :]
     if layout.grid:
-        members = _grid_regions(*layout.grid, cells, parts).to(mask.device) & mask[:, None]
+        members = _grid_regions(*layout.grid, cells, parts).to(mask.device, non_blocking=True) & mask[:, None]
     else:  # Stretches divide each item's own real tokens, so padding never moves them.
         places, lengths = mask.cumsum(1)[:, None] - 1, mask.sum(1)[:, None, None]
         members = _spans(places, lengths, cells * parts) & mask[:, None]

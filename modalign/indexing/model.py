@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from modalign.encoders import check_readable
+from modalign.encoders.bare_bert import bare_bert_for
 from modalign.errors import ModalignError
 from modalign.indexing.store import ArrayName, Columns, ModelLink, follow_link, link_to
 from modalign.models.folder import fingerprint, load
@@ -109,9 +110,12 @@ def embed_queries(
     model: RetrievalModel, modality: str, queries: Sequence[Any], rule: Rule
 ) -> tuple[np.ndarray, list[Tensor]]:
     """Their embeddings and, for the re-ranker, each one's tokens."""
-    for query in queries if modality == "text" else ():
+    bare = None
+    if modality == "text" and len(queries) == 1 and "text" not in model.towers and model.device.type == "cpu":
+        bare = bare_bert_for(model.spec.encoders["text"], queries[0], model.dtype)
+    for query in queries if modality == "text" and not bare else ():
         check_readable(model.encoder("text"), query, "the query")
-    vectors, tokens = model.embed({modality: queries}, with_tokens=rule == "reranked")
+    vectors, tokens = model.embed({modality: queries}, rule == "reranked", bare)
     return vectors.numpy(), tokens
 
 

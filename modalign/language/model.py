@@ -3,7 +3,7 @@
 import heapq
 import math
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from difflib import get_close_matches
 from functools import partial
 from itertools import chain
@@ -13,6 +13,7 @@ from typing import Any, NamedTuple, Self, TypedDict
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
 
 from modalign.encoders.tokens import Tokens
 from modalign.errors import BadArgument, ModalignError
@@ -20,7 +21,7 @@ from modalign.kernels import weight_state
 from modalign.language import probes
 from modalign.language.adapters import Adapters
 from modalign.language.generation import Beam, Candidate, Decoder, TransformersDecoder, beam_search
-from modalign.language.llama import Llama, LlamaDecoder
+from modalign.language.llama import MAX_WEIGHT_BYTES, Llama, LlamaDecoder
 from modalign.language.loss import Groups, llama_loss, pack, packed_loss, plain_loss, shared_encoder_loss
 from modalign.language.prompts import Example, PromptTokenizer, Template, Turn, pad, padding_mask, prefix_ids
 from modalign.progress import note
@@ -52,7 +53,8 @@ class LanguageModel(nn.Module):
     """Reads a prefix of fused tokens inside a prompt. Made by `load_language_model`.
 
     `model` is the transformers model, `width` its embedding width, and `embedding_scale` the root
-    mean square of its input embeddings' entries, which a prefix should match.
+    mean square of its input embeddings' entries, which a prefix should match. A model that `is_large`
+    saves memory at some cost in time.
     """
 
     def __init__(
@@ -74,6 +76,7 @@ class LanguageModel(nn.Module):
         self.embedding_scale = embedding_scale
         self.trainable = trainable
         self.pretrained = not trainable
+        self.is_large = sum(weight.nbytes for weight in model.parameters()) > MAX_WEIGHT_BYTES
         self._settings = settings
         self._context = _smallest_limit(model.config, CONTEXT_FIELDS)
         # A packed mask replaces a model's sliding window, which is harmless only in rows that fit inside it.
@@ -333,7 +336,7 @@ class LanguageModel(nn.Module):
             first_medium = next((id_ for id_ in examples[0].ids if id_ < 0), item)
             by_medium.setdefault(first_medium, []).extend((item, example) for example in examples)
         groups = [[example for _, example in group] for group in by_medium.values()]
-        with self._precision():
+        with self._precision(), self._checkpointing():
             losses = None if plain else self._fast_loss(prefix, groups)
             if losses is None:
                 losses = plain_loss(self.model, partial(self._embed, prefix), groups)
@@ -546,6 +549,20 @@ class LanguageModel(nn.Module):
         finally:
             if was_training:
                 self.train()
+
+    def _checkpointing(self) -> ExitStack:
+        """A large model keeps each layer's input alone, and runs the layer again for its gradient.
+
+        transformers' own switch works only in training mode, which would also turn the model's dropout on.
+        """
+        from transformers import GradientCheckpointingLayer
+
+        undo = ExitStack()
+        for layer in self.model.modules() if self.is_large and torch.is_grad_enabled() else ():
+            if isinstance(layer, GradientCheckpointingLayer):
+                layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
+                undo.callback(delattr, layer, "forward")
+        return undo
 
     def _precision(self) -> AbstractContextManager[Any]:
         # Frozen weights already have their dtype; a caller's autocast would cast them again at each step.

@@ -75,7 +75,8 @@ class Embedder(Connector):
             loss = contrastive_loss(self.logit_scale * (media[:, view] @ texts.T).float(), positives)
             if batch.targets:
                 media_targets, text_targets = batch.targets
-                media_cosines = (media * media_targets).sum(-1)[positives[:, 0].unique(), view]
+                paired = positives[:, 0].unique().to(media.device, non_blocking=True)
+                media_cosines = (media * media_targets).sum(-1)[paired, view]
                 loss += teacher_weight * (2 - media_cosines.mean() - (texts * text_targets).sum(-1).mean())
             losses.append(loss)
         return Loss(torch.stack(losses).mean())
@@ -201,8 +202,8 @@ def contrastive_loss(logits: Tensor, positives: Tensor) -> Tensor:
     A pair competes only with wrong answers: an item's other captions, and the other items of a shared
     caption, are not negatives. Nor is an item that has no pair.
     """
-    items, texts = positives.to(logits.device).T
-    wrong = logits.index_put((items, texts), logits.new_tensor(EXCLUDED))
+    items, texts = positives.to(logits.device, non_blocking=True).T
+    wrong = logits.index_put((items, texts), logits.new_full((), EXCLUDED))
     unpaired = torch.ones_like(logits[:, :1], dtype=torch.bool).index_fill_(0, items, False)
     rivals = torch.stack(
         [wrong.logsumexp(1)[items], wrong.masked_fill(unpaired, EXCLUDED).logsumexp(0)[texts]]

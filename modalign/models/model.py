@@ -78,14 +78,20 @@ class Model:
         return Tokens.pad(rows) if rows else Tokens.unmasked(torch.empty(0, 0, self.spec.output_dim))
 
     def map_inputs(
-        self, inputs: Mapping[str, Any], run: Callable[[dict[str, Encoded]], Sequence[Row]]
+        self,
+        inputs: Mapping[str, Any],
+        run: Callable[[dict[str, Encoded]], Sequence[Row]],
+        stand_in: Encoder | None = None,
     ) -> list[Row]:
-        """Encode raw inputs, by modality, and `run` on batches of like length. Returns its rows in order."""
+        """Encode raw inputs, by modality, and `run` on batches of like length. Returns its rows in order.
+
+        For inputs of one modality, `stand_in` gives the tokens that the model's own encoder would.
+        """
         raws = {modality: as_list(given, modality) for modality, given in inputs.items()}
         counts = {modality: len(given) for modality, given in raws.items()}
         if len(set(counts.values())) != 1 or ("text" in raws and len(raws) > 1):
             raise ModalignError(f"Give either texts, or equally many of each modality, not {counts}.")
-        encoders = {modality: self.encoder(modality) for modality in raws}
+        encoders = {modality: stand_in or self.encoder(modality) for modality in raws}
         streams = [chain.from_iterable(encoders[modality].stream(given)) for modality, given in raws.items()]
         results: list[Row] = []
         with progress(f"Encoding {' and '.join(raws)}", max(counts.values())) as advance:
@@ -171,7 +177,9 @@ class RetrievalModel(Model):
         return self.embed(inputs)[0]
 
     @torch.no_grad()
-    def embed(self, inputs: Mapping[str, Any], with_tokens: bool = False) -> tuple[Tensor, list[Tensor]]:
+    def embed(
+        self, inputs: Mapping[str, Any], with_tokens: bool = False, stand_in: Encoder | None = None
+    ) -> tuple[Tensor, list[Tensor]]:
         """Embeddings [n, E] and, if asked, each input's tokens for the re-ranker."""
         reranker = self.network.reranker if with_tokens else None
 
@@ -179,7 +187,7 @@ class RetrievalModel(Model):
             tokens = reranker.project(encoded).to("cpu").rows() if reranker else []
             return list(zip_longest(self.network.embed(encoded).cpu(), tokens))
 
-        rows = self.map_inputs(inputs, run)
+        rows = self.map_inputs(inputs, run, stand_in)
         vectors = (
             torch.stack([vector for vector, _ in rows]) if rows else torch.empty(0, self.spec.embedding_dim)
         )

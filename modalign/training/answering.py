@@ -1,6 +1,6 @@
 """The answer objective: with fused tokens in a conversation, a language model says the assistant's turns."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from statistics import median
 from typing import Any, ClassVar
 
@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from modalign import distributed
+from modalign.datasets.conversations import Turn
 from modalign.features.conversations import ConversationBatch, ConversationDataset
-from modalign.features.dataset import in_order
 from modalign.models.connector import mean_loss
 from modalign.progress import note
-from modalign.training.captioning import Captioning
+from modalign.training.captioning import Captioning, rough_token_count
 from modalign.training.loop import Stage
 from modalign.training.objective import register_objective
 from modalign.training.scores import score_answers
@@ -56,13 +56,8 @@ class Answering(Captioning):
             main=True,
         )
 
-    @torch.no_grad()
     def _count_cuts(self) -> None:
-        lengths = in_order(
-            lambda chunk: self.network.fuse(self.network.encode(chunk)).mask.sum(1),
-            self.train.chunks(torch.arange(len(self.train))),
-        )
-        counts = dict(zip(self.train.item_of, lengths.tolist(), strict=True))
+        counts = dict(zip(self.train.item_of, self.prefix_lengths, strict=True))
         cuts = self.experiment.check_conversations(self.model.language_model, counts)
         if cuts.conversations:
             note(
@@ -71,7 +66,14 @@ class Answering(Captioning):
             )
 
     def batches(self, items: Tensor, step: int) -> Iterator[ConversationBatch]:  # type: ignore[override]
-        for batch in self.train.conversation_batches(
-            self.train.conversations_of(distributed.own_share(items))
-        ):
-            yield batch._replace(weight=float(not distributed.is_idle(len(items))))
+        conversations = self.train.conversations_of(distributed.own_share(items))
+        for part in self.passes(conversations, self._tokens_of_conversation):
+            for batch in self.train.conversation_batches(part):
+                yield batch._replace(weight=float(not distributed.is_idle(len(items))))
+
+    def _tokens_of_conversation(self, turns: Sequence[Turn]) -> int:
+        attached = (part for turn in turns for part in turn.parts if not isinstance(part, str))
+        media = (self.train.item_of[part.modality, part.media.digest] for part in attached)
+        return sum(self.prefix_lengths[item] for item in media) + rough_token_count(
+            turn.text for turn in turns
+        )

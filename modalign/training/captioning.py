@@ -1,25 +1,30 @@
 """The caption objective: a language model, given the fused tokens, should write the item's captions."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
+from typing import TypeVar
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from modalign import distributed
-from modalign.evaluation.captions import CaptionAgreement
+from modalign.encoders.batching import chunks_within
 from modalign.features.conversations import ConversationBatch
-from modalign.features.dataset import CaptionBatch
+from modalign.features.dataset import CaptionBatch, in_order
 from modalign.models.connector import Loss, mean_loss
 from modalign.models.model import TextModel
 from modalign.models.writer import Writer
+from modalign.training.consensus import consensus_shares, resample
 from modalign.training.loop import ClosedForm, Stage
 from modalign.training.objective import Objective, register_objective
 from modalign.training.warm_up import word_warm_up
 
 VALIDATION_ITEMS = 128  # Each costs a pass through the language model, at every validation.
-ITEMS_PER_CORPUS = 8192  # Enough to tell how rare a word is, in bounded memory.
-LEAST_AGREEMENT = 1e-3
+LARGE_MODEL_PASS_TOKENS = 2048  # A pass ends with the item that fills this. Its gradient adds to the step's.
+BYTES_PER_TOKEN = 3
+
+Member = TypeVar("Member")
 
 
 @register_objective("caption")
@@ -38,6 +43,8 @@ class Captioning(Objective):
             self.continues or self.model.language_model.trainable
         ):
             yield from word_warm_up(self)
+        if self.model.language_model.is_large:
+            _ = self.prefix_lengths  # Now, since within a step it would draw from dropout's random numbers.
         yield self.main_stage(("fusion", "token_norms", "prefix_norm", *self.network.learning_towers))
 
     def main_stage(self, learns: tuple[str, ...]) -> Stage:
@@ -57,22 +64,41 @@ class Captioning(Objective):
         return self.network(batch)
 
     def batches(self, items: Tensor, step: int) -> Iterator[CaptionBatch]:
-        own, offset = distributed.own_share(items), np.random.default_rng([self.seed, step]).random()
-        for batch in self.train.caption_batches(own, self.view_at(step)):
-            shares = (self.caption_shares[item] for item in own[batch.media.places].tolist())
-            drawn = [resample(*each, offset) for each in zip(batch.captions, shares, strict=True)]
-            yield batch._replace(captions=drawn, weight=float(not distributed.is_idle(len(items))))
+        offset, weight = (
+            np.random.default_rng([self.seed, step]).random(),
+            float(not distributed.is_idle(len(items))),
+        )
+        for part in map(
+            torch.tensor, self.passes(distributed.own_share(items).tolist(), self._tokens_of_item)
+        ):
+            for batch in self.train.caption_batches(part, self.view_at(step)):
+                shares = (self.caption_shares[item] for item in part[batch.media.places].tolist())
+                drawn = [resample(*each, offset) for each in zip(batch.captions, shares, strict=True)]
+                yield batch._replace(captions=drawn, weight=weight)
+
+    def passes(self, members: list[Member], tokens_of: Callable[[Member], int]) -> Iterable[list[Member]]:
+        """A step's members, in parts that a large language model has the memory for."""
+        if not self.model.language_model.is_large:
+            return [members]
+        return chunks_within(members, LARGE_MODEL_PASS_TOKENS, tokens_of)
+
+    def _tokens_of_item(self, item: int) -> int:
+        return self.prefix_lengths[item] + rough_token_count(self.train.items[item].captions)
+
+    @cached_property
+    @torch.no_grad()
+    def prefix_lengths(self) -> list[int]:
+        """How many fused tokens each training item has."""
+        chunks = self.train.chunks(torch.arange(len(self.train)))
+        return in_order(
+            lambda chunk: self.network.fuse(self.network.encode(chunk)).mask.sum(1), chunks
+        ).tolist()
 
     @cached_property
     def caption_shares(self) -> list[np.ndarray | None]:
-        captions = [item.captions for item in self.train.items]
-        return [
-            shares
-            for start in range(0, len(captions), ITEMS_PER_CORPUS)
-            for shares in consensus_shares(
-                captions[start : start + ITEMS_PER_CORPUS], self.experiment.settings.consensus
-            )
-        ]
+        return consensus_shares(
+            [item.captions for item in self.train.items], self.experiment.settings.consensus
+        )
 
     def validation_loss(self) -> float:
         view = self.model.spec.views[0]
@@ -80,29 +106,5 @@ class Captioning(Objective):
         return mean_loss(map(self.network, batches))
 
 
-def consensus_shares(captions_by_item: Sequence[Sequence[str]], power: float) -> list[np.ndarray | None]:
-    """Each caption's share of its item's loss: its agreement with the item's other captions, to a power.
-
-    What several people say of a picture is what is plain to see in it. None stands for equal shares.
-    """
-    if not power or all(len(captions) < 3 for captions in captions_by_item):
-        return [None] * len(captions_by_item)
-    agreement = CaptionAgreement([caption for captions in captions_by_item for caption in captions])
-    shares: list[np.ndarray | None] = []
-    start = 0
-    for captions in captions_by_item:
-        votes = agreement.among(np.arange(start, start + len(captions))).sum(1) + LEAST_AGREEMENT
-        weights = (votes / votes.max()) ** power
-        shares.append(weights / weights.sum() if len(captions) > 2 else None)
-        start += len(captions)
-    return shares
-
-
-def resample(captions: tuple[str, ...], shares: np.ndarray | None, offset: float) -> tuple[str, ...]:
-    """As many captions again, each about as often as its share. The packed loss computes a repeat once."""
-    if shares is None:
-        return captions
-    places = np.searchsorted(
-        shares.cumsum()[:-1], (np.arange(len(captions)) + offset) / len(captions), "right"
-    )
-    return tuple(captions[place] for place in places)
+def rough_token_count(texts: Iterable[str]) -> int:
+    return sum(len(text.encode()) // BYTES_PER_TOKEN + 1 for text in texts)

@@ -19,16 +19,19 @@ from torch.nn.parallel import DistributedDataParallel
 
 from modalign import distributed
 from modalign.errors import ModalignError
-from modalign.hardware import autocast
+from modalign.hardware import autocast, memory_in_use
 from modalign.models.connector import Loss
 from modalign.models.model import Model
 from modalign.models.weights import load_own_state, own_state
-from modalign.progress import progress
+from modalign.progress import note, progress
 from modalign.training.checkpoint import Checkpoint, History, write_curve
 from modalign.training.optimizers import build_optimizer
 from modalign.training.recipe import Recipe
 
 CHECKPOINT_SECONDS = 60
+ACCELERATOR_STEPS_AHEAD = 50  # Reading a loss waits for the device, so losses are read this many at once.
+STEPS_BEFORE_FORECAST = 10
+LONG_STAGE_SECONDS = 300
 WARM_UP_SHARE = 0.1
 MAX_GRADIENT_NORM = 1.0
 
@@ -132,6 +135,8 @@ class Loop:
 
         if not history.curve:
             validate()
+        unread: list[Tensor] = []
+        first_step, first_time = history.step, time.monotonic()
         with progress(self._label(stage), steps, history.step) as advance:
             while history.step < steps and history.checks_without_gain < (recipe.patience or math.inf):
                 epoch, batch = divmod(history.step, batches_per_epoch)
@@ -139,14 +144,17 @@ class Loop:
                 seed_torch(self.model.device, self.seed, history.step, distributed.rank())
                 for group, peak in zip(optimizer.param_groups, peak_rates, strict=True):
                     group["lr"] = peak * rate_factor(history.step, steps)
-                loss = gradients.compute(order.tensor_split(batches_per_epoch)[batch], history.step)
-                self._check_finite(loss, stage, history.step + 1)
+                unread.append(gradients.compute(order.tensor_split(batches_per_epoch)[batch], history.step))
                 optimizer.step()
                 history.step += 1
-                history.losses.append(loss)
+                saves = history.step in checks or time.monotonic() - saved > CHECKPOINT_SECONDS
+                if saves or unread[0].is_cpu or len(unread) == ACCELERATOR_STEPS_AHEAD:
+                    self._read_losses(unread, history, stage)
+                if history.step - first_step == STEPS_BEFORE_FORECAST:
+                    self._forecast(stage, first_time, steps - history.step)
                 if history.step in checks:
                     validate()
-                if history.step in checks or time.monotonic() - saved > CHECKPOINT_SECONDS:
+                if saves:
                     history.seconds = time.monotonic() - started
                     moments = optimizer.state_dict()["state"]
                     Checkpoint(history, own_state(network, stage.learns), best, moments).write(path)
@@ -155,6 +163,22 @@ class Loop:
         load_own_state(network, best, path, stage.learns)
         network.eval().zero_grad()
         return history
+
+    def _read_losses(self, unread: list[Tensor], history: History, stage: Stage) -> None:
+        """Move the last steps' losses to `history`. No checkpoint is written before this has passed."""
+        for step, loss in enumerate(torch.stack(unread).tolist(), history.step - len(unread) + 1):
+            self._check_finite(loss, stage, step)
+            history.losses.append(loss)
+        unread.clear()
+
+    def _forecast(self, stage: Stage, started: float, steps_left: int) -> None:
+        seconds = (time.monotonic() - started) * steps_left / STEPS_BEFORE_FORECAST
+        if seconds > LONG_STAGE_SECONDS:
+            gigabytes = memory_in_use(self.model.device) / 1e9
+            note(
+                f"{self._label(stage)}: expect about {seconds / 60:.0f} minutes, "
+                f"and {gigabytes:.1f} GB of {self.model.device.type} memory."
+            )
 
     def _label(self, stage: Stage) -> str:
         return f"Training {self.model.spec.fusion}, seed {self.seed}" + (
@@ -186,7 +210,7 @@ class Gradients:
             self.loss = DistributedDataParallel(self.loss, find_unused_parameters=True)
 
     @torch.enable_grad()
-    def compute(self, items: Tensor, step: int) -> float:
+    def compute(self, items: Tensor, step: int) -> Tensor:
         """Leave clipped gradients on the parameters. Returns the loss, or NaN if they are not finite."""
         network = self.model.network
         network.eval().zero_grad()
@@ -210,7 +234,7 @@ class Gradients:
                 torch.zeros_like(parameter) if parameter.grad is None else parameter.grad.mul_(scale)
             )
         norm = nn.utils.clip_grad_norm_(self.parameters, MAX_GRADIENT_NORM)
-        return float(torch.where(norm.isfinite(), total / count, torch.nan))
+        return torch.where(norm.isfinite(), total / count, torch.nan)
 
     def _exchange(self, now: bool) -> AbstractContextManager[Any]:
         """Gradients cross between processes once a step, with its last batch."""

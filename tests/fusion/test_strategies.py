@@ -162,3 +162,10 @@ def test_the_perceivers_tokens_differ_at_step_zero():
     tokens = Perceiver({"image": 384}, 576, 16)({"image": image}).values
     tokens = torch.nn.functional.normalize(tokens, dim=-1)
     assert (tokens @ tokens.mT)[:, ~torch.eye(16, dtype=torch.bool)].abs().max() < 0.5
+
+
+@pytest.mark.parametrize("anchored", [True, False])
+def test_fused_attention_gives_the_perceivers_output(anchored):
+    perceiver = trained(Perceiver(DIMS, 10, 4, width=12, anchored=anchored))
+    inputs = {"image": picture(), "audio": clips([3, 7])}
+    assert_close(perceiver.attend(inputs, fused=True)[0].values, perceiver(inputs).values)

@@ -33,7 +33,7 @@ def before_stage(experiment, fusion="perceiver", name=None, train=None):
 
 
 def one_step(model, stage, items):
-    return Gradients(model, stage).compute(items, 0), gradients_of(model.network)
+    return Gradients(model, stage).compute(items, 0).item(), gradients_of(model.network)
 
 
 def gradients_of(module):

@@ -10,6 +10,7 @@ import modalign
 from modalign import ModalignError
 from modalign.cli import main
 from modalign.datasets import load_pairs
+from modalign.training import captioning
 from modalign.training.recipe import RECIPES
 from tests.tiny_checkpoints import tiny_checkpoint
 from tests.training.experiments import before_stage, experiment_for, frozen_towers, one_step
@@ -139,6 +140,15 @@ def test_several_pictures_several_turns_and_text_alone_train_with_adapters(
     model = modalign.train(**settings, out=tmp_path)
     assert model.spec.language.settings["lora_targets"] == "all-linear"
     assert modalign.evaluate(model, conversations)["questions"] == 6
+
+
+def test_a_large_model_takes_conversations_in_several_passes(quick, conversations, monkeypatch):
+    model, stage = before_stage(experiment_for(quick, data=conversations, objective="answer"))
+    whole = one_step(model, stage, torch.arange(12))
+    model.language_model.is_large = True
+    monkeypatch.setattr(captioning, "LARGE_MODEL_PASS_TOKENS", 40)
+    assert len(list(stage.batches(torch.arange(12), 0))) > 2
+    assert_close(one_step(model, stage, torch.arange(12)), whole, atol=1e-5, rtol=1e-3)
 
 
 def test_a_step_of_text_alone_leaves_the_fusion_alone(quick, conversations):

@@ -1,4 +1,7 @@
+import gc
 import json
+import re
+import weakref
 from collections import Counter
 from dataclasses import replace
 
@@ -12,7 +15,10 @@ from torch.testing import assert_close
 import modalign
 from modalign import ModalignError
 from modalign.features import dataset as dataset_module
-from modalign.training.captioning import consensus_shares, resample
+from modalign.language import llama
+from modalign.language import model as language_module
+from modalign.training import captioning, loop
+from modalign.training.consensus import consensus_shares, resample
 from modalign.training.loop import Loop
 from modalign.training.recipe import RECIPES
 from tests.tiny_checkpoints import tiny_checkpoint
@@ -62,6 +68,46 @@ def test_accumulated_gradients_equal_those_of_one_pass(pretrained, monkeypatch):
     monkeypatch.setitem(dataset_module.CAPTIONED_PER_PASS, "cpu", 3)
     assert len(list(stage.batches(torch.arange(11), 0))) == 4
     assert_close(one_step(model, stage, torch.arange(11)), whole, atol=1e-5, rtol=1e-4)
+
+
+def test_a_large_model_gets_the_same_gradients_from_short_passes_that_run_twice(pretrained, monkeypatch):
+    whole = one_step(*before_stage(experiment_for(pretrained)), torch.arange(11))
+    monkeypatch.setattr(language_module, "MAX_WEIGHT_BYTES", 0)
+    monkeypatch.setattr(llama, "MAX_WEIGHT_BYTES", 0)
+    monkeypatch.setattr(captioning, "LARGE_MODEL_PASS_TOKENS", 60)
+    model, stage = before_stage(experiment_for(pretrained))
+    assert_close(one_step(model, stage, torch.arange(11)), whole, atol=1e-5, rtol=1e-3)
+    calls = []
+    model.language_model.model.model.layers[0].self_attn.register_forward_pre_hook(lambda *_: calls.append(1))
+    one_step(model, stage, torch.arange(11))
+    assert len(calls) == 2 * len(list(stage.batches(torch.arange(11), 0))) > 2
+
+
+def test_a_long_stage_tells_its_time_and_memory(pretrained, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(loop, "LONG_STAGE_SECONDS", 0)
+    monkeypatch.setattr(loop, "STEPS_BEFORE_FORECAST", 2)
+    model, stage = before_stage(experiment_for(pretrained), name="words")
+    Loop(model, 64, 0, tmp_path).run(stage)
+    assert re.search(r"expect about \d+ minutes, and \d+\.\d GB of cpu memory", capsys.readouterr().err)
+
+
+def test_a_comparison_holds_one_adapted_language_model_at_a_time(pretrained, tmp_path, monkeypatch):
+    monkeypatch.setattr(language_module, "MAX_WEIGHT_BYTES", 0)
+    monkeypatch.setattr(llama, "MAX_WEIGHT_BYTES", 0)
+    built, alive, build = [], [], language_module.LanguageModel.__init__
+
+    def counted(self, model, *arguments, **options):
+        alive.append(sum(earlier() is not None for earlier in built))
+        built.append(weakref.ref(model.get_input_embeddings().weight))
+        build(self, model, *arguments, **options)
+
+    monkeypatch.setattr(language_module.LanguageModel, "__init__", counted)
+    gc.disable()  # A card's memory cannot wait for a collection that may never come.
+    try:
+        modalign.compare(**pretrained | {"epochs": 1}, seeds=1, beams=1, word_warm_up=False, out=tmp_path)
+    finally:
+        gc.enable()
+    assert len(alive) > 2 and not any(alive)
 
 
 @pytest.fixture(scope="module")

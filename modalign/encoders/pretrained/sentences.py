@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
-from modalign.encoders.hub import Checkpoint, LoadedCheckpoint, hash_folder
+from modalign.encoders.hub import Checkpoint, hash_folder
 from modalign.encoders.tokens import Tokens
 from modalign.errors import ModalignError
 from modalign.progress import note
@@ -49,7 +49,7 @@ class SentenceHead(nn.Module):
     def of(cls, checkpoint: Checkpoint, prompt_tokens: int) -> Self:
         modes, skipped, files = ["mean"], 0, []
         layers: list[nn.Module] = []
-        for module in read_settings(checkpoint, "modules.json"):
+        for module in checkpoint.settings("modules.json"):
             kind, path = module["type"].rpartition(".")[2], module["path"]
             if kind == "Pooling" and not layers:
                 config = json.loads(checkpoint.file(f"{path}/config.json").read_bytes())
@@ -137,7 +137,7 @@ def _load_layer(kind: str, config_file: Path, weights_file: Path) -> nn.Module:
 def missing_pooling(checkpoint: Checkpoint) -> str | None:
     """Why the pooling file cannot be had. A copy of the top folder alone lacks it, yet gives good tokens."""
     try:
-        for module in read_settings(checkpoint, "modules.json"):
+        for module in checkpoint.settings("modules.json"):
             if module["type"].endswith(".Pooling"):
                 checkpoint.file(f"{module['path']}/config.json")
     except ModalignError as error:
@@ -148,17 +148,10 @@ def missing_pooling(checkpoint: Checkpoint) -> str | None:
 
 def declared_prompt(checkpoint: Checkpoint, name: str | None) -> str:
     """The prompt of that name, or else the default one, if there is any."""
-    settings = read_settings(checkpoint, "config_sentence_transformers.json")
+    settings = checkpoint.settings("config_sentence_transformers.json")
     prompts, name = settings.get("prompts") or {}, name or settings.get("default_prompt_name")
     if name is not None and name not in prompts:
         raise ModalignError(
             f"{checkpoint.name} declares no prompt {name!r}, but {sorted(prompts) or 'none'}."
         )
     return prompts.get(name) or ""
-
-
-def read_settings(checkpoint: Checkpoint, name: str) -> Any:
-    """A JSON file at the top of the checkpoint; empty where there is none."""
-    if isinstance(checkpoint, LoadedCheckpoint) or not (checkpoint.folder / name).exists():
-        return {}
-    return json.loads((checkpoint.folder / name).read_bytes())

@@ -13,7 +13,6 @@ from modalign.encoders.pretrained.sentences import (
     SentenceHead,
     declared_prompt,
     missing_pooling,
-    read_settings,
 )
 from modalign.encoders.text import TokenizingEncoder
 from modalign.encoders.tokens import Tokens
@@ -51,7 +50,7 @@ class PretrainedText(PretrainedEncoder, TokenizingEncoder):
 
     def load_model(self, dtype: torch.dtype) -> Any:
         model = self.load_tower(dtype)
-        settings = read_settings(self.checkpoint, "sentence_bert_config.json")
+        settings = self.checkpoint.settings("sentence_bert_config.json")
         self._load_tokenizer(model, settings.get("max_seq_length"))
         self.missing_pooling = None
         if self.sentence_modules is None:
