@@ -11,7 +11,7 @@ from torch import Tensor
 from modalign import distributed
 from modalign.encoders.batching import chunks_within
 from modalign.features.conversations import ConversationBatch
-from modalign.features.dataset import CaptionBatch, in_order
+from modalign.features.dataset import CaptionBatch, FeatureDataset, in_order
 from modalign.models.connector import Loss, mean_loss
 from modalign.models.model import TextModel
 from modalign.models.writer import Writer
@@ -64,17 +64,33 @@ class Captioning(Objective):
         return self.network(batch)
 
     def batches(self, items: Tensor, step: int) -> Iterator[CaptionBatch]:
-        offset, weight = (
-            np.random.default_rng([self.seed, step]).random(),
-            float(not distributed.is_idle(len(items))),
-        )
-        for part in map(
-            torch.tensor, self.passes(distributed.own_share(items).tolist(), self._tokens_of_item)
-        ):
-            for batch in self.train.caption_batches(part, self.view_at(step)):
-                shares = (self.caption_shares[item] for item in part[batch.media.places].tolist())
-                drawn = [resample(*each, offset) for each in zip(batch.captions, shares, strict=True)]
-                yield batch._replace(captions=drawn, weight=weight)
+        offset = np.random.default_rng([self.seed, step]).random()
+        for part in self.passes(distributed.own_share(items).tolist(), self._tokens_of_item):
+            for batch in self._drawn(self.train, torch.tensor(part), self.view_at(step), offset):
+                yield batch._replace(weight=float(not distributed.is_idle(len(items))))
+
+    def validation_loss(self) -> float:
+        view = self.model.spec.views[0]
+        items = self.validation.sample(view, VALIDATION_ITEMS)
+        return mean_loss(map(self.network, self._drawn(self.validation, items, view, offset=0.5)))
+
+    def _drawn(
+        self, dataset: FeatureDataset, items: Tensor, view: str, offset: float
+    ) -> Iterator[CaptionBatch]:
+        """Batches whose captions are drawn by their consensus."""
+        shares = self.training_shares if dataset is self.train else self._shares_of(dataset)
+        for batch in dataset.caption_batches(items, view):
+            members = items[batch.media.places].tolist()
+            yield batch._replace(
+                captions=[resample(dataset.items[item].captions, shares[item], offset) for item in members]
+            )
+
+    @cached_property
+    def training_shares(self) -> list[np.ndarray | None]:
+        return self._shares_of(self.train)
+
+    def _shares_of(self, dataset: FeatureDataset) -> list[np.ndarray | None]:
+        return consensus_shares([item.captions for item in dataset.items], self.experiment.settings.consensus)
 
     def passes(self, members: list[Member], tokens_of: Callable[[Member], int]) -> Iterable[list[Member]]:
         """A step's members, in parts that a large language model has the memory for."""
@@ -93,17 +109,6 @@ class Captioning(Objective):
         return in_order(
             lambda chunk: self.network.fuse(self.network.encode(chunk)).mask.sum(1), chunks
         ).tolist()
-
-    @cached_property
-    def caption_shares(self) -> list[np.ndarray | None]:
-        return consensus_shares(
-            [item.captions for item in self.train.items], self.experiment.settings.consensus
-        )
-
-    def validation_loss(self) -> float:
-        view = self.model.spec.views[0]
-        batches = self.validation.caption_batches(self.validation.sample(view, VALIDATION_ITEMS), view)
-        return mean_loss(map(self.network, batches))
 
 
 def rough_token_count(texts: Iterable[str]) -> int:

@@ -65,8 +65,8 @@ RECIPES = {
     "ctc": Recipe(40, 16, 2e-3, 0.1, (300, 4_000), validations=4),
     "answer": Recipe(3, 24, 3e-4, 0.1, (150, 20_000), validations=3),
     "transcript": Recipe(6, 8, 3e-4, 0.1, (150, 20_000), validations=4),
-    "caption": Recipe(3, 8, 1e-3, 0.1, (150, 1_000), validations=4),
-    "adapters": Recipe(3, 8, 4e-4, 0.1, (150, 1_000), validations=4),
+    "caption": Recipe(3, 8, 1e-3, 0.1, (150, 750), validations=4),
+    "adapters": Recipe(3, 8, 4e-4, 0.1, (150, 750), validations=4),
     "scratch-caption": Recipe(10, 32, 3e-3, 0.0, (200, 20_000), validations=5),
 }
 # A stopped run of that version goes on under its own recipe.
