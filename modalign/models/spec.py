@@ -78,6 +78,10 @@ class ModelSpec:
         return {modality: self.encoders[modality].width for modality in self.media}
 
     @property
+    def transcribes_in_order(self) -> bool:
+        return bool(self.token_rate and self.language and self.language.task == "transcript")
+
+    @property
     def views(self) -> tuple[str, ...]:
         """The sets of modalities that are trained and scored: all of them fused, then each alone."""
         return (JOINT, *self.media) if len(self.media) > 1 else self.media

@@ -65,9 +65,10 @@ class Captioning(Objective):
 
     def batches(self, items: Tensor, step: int) -> Iterator[CaptionBatch]:
         offset = np.random.default_rng([self.seed, step]).random()
+        weight = float(not distributed.is_idle(len(items)))
         for part in self.passes(distributed.own_share(items).tolist(), self._tokens_of_item):
             for batch in self._drawn(self.train, torch.tensor(part), self.view_at(step), offset):
-                yield batch._replace(weight=float(not distributed.is_idle(len(items))))
+                yield batch._replace(media=self.varied(batch.media, step), weight=weight)
 
     def validation_loss(self) -> float:
         view = self.model.spec.views[0]

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from modalign.errors import ModalignError
-from modalign.features.dataset import FeatureDataset, in_order
+from modalign.features.dataset import Chunk, FeatureDataset, in_order
 from modalign.fusion import Standardise
 from modalign.models.connector import has_trainable_weights
 from modalign.models.model import Model
@@ -15,6 +15,7 @@ from modalign.models.weights import load_own_state, own_state
 from modalign.registry import Registry
 from modalign.training.loop import ClosedForm, Stage
 from modalign.training.recipe import Recipe
+from modalign.training.tempo import at_random_tempo
 
 if TYPE_CHECKING:
     from modalign.training.experiment import Experiment
@@ -58,6 +59,10 @@ class Objective:
         """All modalities together at even steps, and each alone in turn at odd ones."""
         media = self.model.spec.media
         return media[step // 2 % len(media)] if step % 2 else self.model.spec.views[0]
+
+    def varied(self, chunk: Chunk, step: int) -> Chunk:
+        """A training batch, changed in ways that leave its text true."""
+        return at_random_tempo(chunk, self.seed, step) if self.model.spec.transcribes_in_order else chunk
 
     def prepare(self) -> None:
         """Standardise the fusion's input, and do its fixed pooling once for all steps."""

@@ -35,8 +35,8 @@ from modalign.training.objective import OBJECTIVES
 
 RECORD_FILE = "training.json"
 HASH_DIGITS = 16
-# A lower length penalty favours short captions, and would cut a transcript short.
-TRANSCRIPT_DEFAULTS = {"token_rate": 10.0, "length_penalty": 1.0}
+# Beams that are ranked by their mean probability favour a word repeated without end.
+TRANSCRIPT_DEFAULTS = {"token_rate": 10.0, "beams": 1, "length_penalty": 0.0}
 # The data's fingerprint stands for where it lies and how it is read.
 LEAVE_RESULT_ALONE = {"out", "device", "tensorboard", "data", "media_root", "encoding"}
 # What version 1 did, where today's defaults differ or the setting is new.

@@ -46,7 +46,7 @@ def word_warm_up(objective: Objective) -> Iterator[Stage | ClosedForm]:
     captions = [
         item.captions for item in (*train.items, *(validation.items[item] for item in held_out.tolist()))
     ]
-    in_order = bool(model.spec.token_rate) and model.language.task == "transcript"
+    in_order = model.spec.transcribes_in_order
     ids, places = (
         _spelling(model.language_model, captions)
         if in_order
@@ -67,7 +67,8 @@ def word_warm_up(objective: Objective) -> Iterator[Stage | ClosedForm]:
     def batches(items: Tensor, step: int) -> Iterator[WordBatch]:
         own = distributed.own_share(items)
         words = [[] if distributed.is_idle(len(items)) else places[item] for item in own.tolist()]
-        return word_batches(train, own, words, objective.view_at(step))
+        for batch in word_batches(train, own, words, objective.view_at(step)):
+            yield batch._replace(media=objective.varied(batch.media, step))
 
     def loss(batch: WordBatch) -> Loss:
         return word_loss(network.word_logits(network.encode(batch.media), embeddings), batch.words)

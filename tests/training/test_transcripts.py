@@ -1,4 +1,5 @@
 from dataclasses import replace
+from itertools import pairwise
 
 import numpy as np
 import pytest
@@ -9,10 +10,12 @@ from torch.testing import assert_close
 
 import modalign
 from modalign.encoders import Layout, Tokens
+from modalign.features.dataset import Chunk
 from modalign.fusion import Converter, Perceiver
 from modalign.fusion.regions import fuse_at_rate
 from modalign.training.loop import Loop
 from modalign.training.recipe import RECIPES
+from modalign.training.tempo import at_random_tempo
 from tests.tiny_checkpoints import tiny_checkpoint
 from tests.training.experiments import before_stage, experiment_for, frozen_towers
 
@@ -59,7 +62,7 @@ def test_at_a_rate_the_converter_stacks_neighbouring_frames():
 
 def test_transcripts_get_a_token_rate_and_a_word_error_rate(quick, speech, tmp_path):
     results = modalign.compare(**{**quick, "data": speech}, objective="caption", seeds=1, out=tmp_path)
-    assert "--token-rate 10.0" in results["command"] and "--length-penalty 1.0" in results["command"]
+    assert "--token-rate 10.0" in results["command"] and "--beams 1" in results["command"]
     assert (results["metric"], results["settings"]["token_rate"]) == ("wer", 10)
     rates = {name: row["wer"] for name, row in results["methods"].items()}
     assert list(rates) == ["converter", "perceiver", "lookup"]
@@ -77,3 +80,13 @@ def test_the_warm_up_learns_the_order_of_the_words(quick, speech, tmp_path, monk
     model, stage = before_stage(experiment, "converter", name="words")
     curve = Loop(model, 28, 0, tmp_path).run(stage).curve
     assert curve[-1]["validation"] < curve[0]["validation"] / 3
+
+
+@given(lengths=st.lists(st.integers(2, 70), min_size=1, max_size=3), step=st.integers(0, 99))
+def test_another_tempo_keeps_a_clips_order_and_nearly_all_of_its_frames(lengths, step):
+    clips = Tokens.pad([torch.arange(length)[:, None] for length in lengths], Layout(leading=1, rate=50))
+    varied = at_random_tempo(Chunk(None, {"audio": clips}, {}), 0, step).features["audio"]
+    for length, row in zip(lengths, varied.rows(), strict=True):
+        frames = row[:, 0].tolist()
+        assert frames[:2] == [0, 1] and length - 2 <= frames[-1] < length
+        assert {later - earlier for earlier, later in pairwise(frames)} <= {0, 1, 2}
