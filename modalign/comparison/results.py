@@ -164,13 +164,16 @@ def _method_row(runs: list[Run]) -> Results:
     if "reranked" in figures:
         figures["reranked"]["rule"] = runs[0].trial.model.spec.reranker
         figures["reranked"]["ms_per_query"] = min(run.judged.rerank_ms for run in runs)
+    by_score = records[0].get("higher_is_better", "cider" not in figures) or (
+        bool(records[0]["curve"]) and runs[0].trial.model.spec.transcribes_in_order
+    )
     return {
         **figures,
         "intervals": {name: [interval.low, interval.high] for name, interval in intervals.items()},
         **runs[0].costs,
         "inference_ms": min(run.costs["inference_ms"] for run in runs),
         "train_seconds": fmean(record["seconds"] for record in records),
-        "validated_on": "loss" if not records[0].get("higher_is_better", "cider" not in figures) else "score",
+        "validated_on": "score" if by_score else "loss",
         "best_epoch": records[0].get("best_epoch"),
         "seeds": [{"seed": run.trial.record["seed"], **run.scores.figures} for run in runs],
         # The lookup control's curve is of recall, and has no place among curves of a loss.

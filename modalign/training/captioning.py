@@ -10,6 +10,7 @@ from torch import Tensor
 
 from modalign import distributed
 from modalign.encoders.batching import chunks_within
+from modalign.evaluation import word_error_rate
 from modalign.features.conversations import ConversationBatch
 from modalign.features.dataset import CaptionBatch, FeatureDataset, in_order
 from modalign.models.connector import Loss, mean_loss
@@ -18,6 +19,7 @@ from modalign.models.writer import Writer
 from modalign.training.consensus import consensus_shares, resample
 from modalign.training.loop import ClosedForm, Stage
 from modalign.training.objective import Objective, register_objective
+from modalign.training.scores import write_captions
 from modalign.training.warm_up import word_warm_up
 
 VALIDATION_ITEMS = 128  # Each costs a pass through the language model, at every validation.
@@ -53,7 +55,7 @@ class Captioning(Objective):
             self.loss,
             learns,
             self.batches,
-            self.validation_loss,
+            self.validation_errors if self.model.spec.transcribes_in_order else self.validation_loss,
             self.recipe,
             higher_is_better=False,
             may_keep_step_0=self.continues,
@@ -74,6 +76,14 @@ class Captioning(Objective):
         view = self.model.spec.views[0]
         items = self.validation.sample(view, VALIDATION_ITEMS)
         return mean_loss(map(self.network, self._drawn(self.validation, items, view, offset=0.5)))
+
+    def validation_errors(self) -> float:
+        """The word error rate. The loss turns early, and does not see a transcript that runs on."""
+        items = self.validation.sample("audio", VALIDATION_ITEMS)
+        written = write_captions(self.model, self.validation, items, "audio", beams=1)
+        return word_error_rate(
+            written, [self.validation.items[item].captions for item in items.tolist()]
+        ).value
 
     def _drawn(
         self, dataset: FeatureDataset, items: Tensor, view: str, offset: float

@@ -85,7 +85,7 @@ def _score_captions(model: TextModel, dataset: FeatureDataset, beams: int | None
     if isinstance(dataset, ConversationDataset):
         return score_answers(model, dataset, torch.arange(len(dataset.examples)), beams)
     views = scored_views(model, dataset)
-    written = {view: _write_captions(model, dataset, view, beams) for view in views}
+    written = {view: write_captions(model, dataset, dataset.members(view), view, beams) for view in views}
     scores = written_scores(dataset, written)
     items = dataset.members(views[0])
     for statistics, shown in ((scores.statistics, items), (scores.control, items[_others(len(items))])):
@@ -183,8 +183,10 @@ def _others(count: int) -> torch.Tensor:
 
 
 @torch.no_grad()
-def _write_captions(model: TextModel, dataset: FeatureDataset, view: str, beams: int | None) -> list[str]:
-    items, network = dataset.members(view), model.network
+def write_captions(
+    model: TextModel, dataset: FeatureDataset, items: torch.Tensor, view: str, beams: int | None
+) -> list[str]:
+    network = model.network
     batches = []
     with progress(f"Captioning with {model.spec.fusion}", len(items)) as advance:
         for chunk in dataset.chunks(items, view, GENERATION_BATCH):

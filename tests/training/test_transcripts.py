@@ -69,6 +69,11 @@ def test_transcripts_get_a_token_rate_and_a_word_error_rate(quick, speech, tmp_p
     assert f"{min(rates['converter'], rates['perceiver']):.1f} against" in results["verdict"]
     assert results["methods"]["converter"]["tokens"] == results["methods"]["perceiver"]["tokens"]
     model = modalign.load(tmp_path / "perceiver", precision="float32")
+    (curve,) = results["methods"]["perceiver"]["curves"]
+    assert results["methods"]["perceiver"]["validated_on"] == "score"
+    assert modalign.evaluate(model, speech, split="val")["wer"] == min(
+        point["validation"] for point in curve[1:]
+    )
     short, long = model.tokens(audio=[speech[0]["audio"], speech[3]["audio"]]).mask.sum(1)
     assert long > 3 * short and modalign.evaluate(model, speech)["wer"] == rates["perceiver"]
 
