@@ -6,7 +6,7 @@ import torch
 
 from modalign.datasets import load_pairs
 from modalign.hardware import compute_dtype, describe_hardware
-from scripts.benchmark import encoding, fusemix, recall, startup, training
+from scripts.benchmark import encoding, fusemix, language, recall, startup, training
 from scripts.benchmark.timing import matrix_peak, report
 
 SUITES = {
@@ -16,7 +16,8 @@ SUITES = {
     "files-to-model": training.files_to_model,
     "fusemix": fusemix.features_to_recall,
     "perceiver": training.perceiver_step,
-    "captions": training.caption_step,
+    "captions": language.adapter_steps,
+    "writing": language.writing,
     "recall": recall.recall,
     "large-recall": recall.large_recall,
     "startup": startup.startup,

@@ -19,8 +19,6 @@ from modalign.datasets import Pairs
 from modalign.encoders import Tokens
 from modalign.fusion import Perceiver
 from modalign.hardware import autocast, compute_dtype
-from modalign.language import load_language_model
-from modalign.settings import Settings
 from scripts.benchmark.timing import OURS, Row
 
 CPU = torch.device("cpu")
@@ -104,35 +102,4 @@ def perceiver_step(pairs: Pairs, folder: Path) -> Iterator[Row]:
         {"flamingo-pytorch": partial(step, peer, torch.float32)},
         lambda results: f"parameters: ours {results[OURS]:,}, the peer's {results['flamingo-pytorch']:,}",
         {"flamingo-pytorch, best dtype": partial(step, peer, native)},
-    )
-
-
-def caption_step(pairs: Pairs, folder: Path) -> Iterator[Row]:
-    import transformers
-
-    model = load_language_model(Settings.language_model, dtype=compute_dtype("auto", CPU))
-    plain = load_language_model(Settings.language_model)
-    plain.model = transformers.AutoModelForCausalLM.from_pretrained(
-        Settings.language_model, dtype=torch.float32
-    )
-    plain.requires_grad_(False)
-    captions = [item.captions for item in pairs.items[:6]]
-    prefix = (model.embedding_scale * torch.randn(len(captions), 8, model.width)).requires_grad_()
-
-    def step(loss_of: Any) -> tuple[float, torch.Tensor]:
-        losses, counts = loss_of(Tokens.unmasked(prefix), ["image"], captions)
-        loss = losses.sum() / counts.sum()
-        return loss.item(), torch.autograd.grad(loss, prefix)[0].flatten()
-
-    def agreement(results: dict[str, Any]) -> str:
-        (loss, gradient), (plain_loss, plain_gradient) = results[OURS], results["transformers"]
-        cosine = torch.cosine_similarity(gradient, plain_gradient, 0)
-        return f"loss {loss:.3f} against {plain_loss:.3f}, gradient cosine {cosine:.4f}"
-
-    yield Row(
-        f"SmolLM2-135M caption loss and gradient, {sum(map(len, captions))} captions, 8 prefix tokens",
-        partial(step, model.caption_loss),
-        {"transformers": partial(step, plain.plain_caption_loss)},
-        agreement,
-        {"transformers, our dtype and attention": partial(step, model.plain_caption_loss)},
     )
