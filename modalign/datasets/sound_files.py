@@ -160,7 +160,7 @@ def _ffmpeg(file: File) -> Iterator[tuple[Any, Any]]:
     try:
         with (
             io.BytesIO(file) if isinstance(file, bytes) else file.open("rb") as source,
-            av.open(source, "r", container_options=options, metadata_errors="ignore") as container,
+            av.open(source, "r", container_options=options) as container,
         ):
             if not container.streams.audio or container.streams.audio[0].codec_context is None:
                 raise ValueError("it has no sound track that can be decoded.")

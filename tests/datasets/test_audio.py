@@ -198,7 +198,8 @@ def test_a_wav_whose_header_says_it_is_empty_gives_its_samples():
 @pytest.mark.parametrize("format", ["FLAC", "MP3", "OGG"])
 def test_a_trailing_tag_changes_no_sample(format):
     data = sound(NOISE, format=format)
-    for tag in (b"TAG" + bytes(125), b"APETAGEX" + np.random.default_rng(0).bytes(20_000)):
+    latin_1 = b"TAG" + "Café".encode("latin-1").ljust(125, b"\0")
+    for tag in (b"TAG" + bytes(125), latin_1, b"APETAGEX" + np.random.default_rng(0).bytes(20_000)):
         assert load_audio(data + tag).equal(load_audio(data))
 
 
