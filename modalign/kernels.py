@@ -1,6 +1,6 @@
 """Faster kernels for frozen models on x86 CPUs, and every use of a private interface of a library.
 
-torch sends float32 products to MKL, which leaves AVX-512 unused on AMD processors. oneDNN, also inside
+torch sends float32 products to MKL, which takes slower kernels on AMD processors. oneDNN, also inside
 torch, uses whatever the processor has. A model keeps a faster kernel only if a trial with it gives the
 plain result, so an unusual model or a changed interface costs speed and nothing else.
 """
@@ -15,6 +15,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 MIN_ROWS = 64  # Below this, setting up a oneDNN kernel costs more than it saves.
+SOFTMAX_BLOCK = 32  # torch's softmax takes twice as long on short rows whose length is no multiple of this.
+SHORT_ROW = 4 * SOFTMAX_BLOCK
+CACHED_SCORES = 2**19  # So many attention scores stay in a core's cache.
 BATCHED_PRODUCTS = "modalign_batched_products"
 # Relative to a result's norm. Rounding in another order grows from layer to layer.
 TOLERANCES = {torch.float32: 1e-3, torch.bfloat16: 0.15}
@@ -225,10 +228,18 @@ def _attend_by_batched_products(
         from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
         return sdpa_attention_forward(module, query, key, value, attention_mask, scaling=scaling, **extras)
-    scores = (query * (scaling or query.shape[-1] ** -0.5)) @ key.mT
-    if attention_mask is not None:
-        scores += attention_mask
-    return (scores.softmax(-1) @ value).transpose(1, 2).contiguous(), None
+    items, heads, length, width = key.shape
+    query = query * (scaling or width**-0.5)
+    if gap := -length % SOFTMAX_BLOCK if length < SHORT_ROW else 0:
+        key, value = (F.pad(each, (0, 0, 0, gap)) for each in (key, value))
+    step, attended = max(CACHED_SCORES // (heads * query.shape[2] * (length + gap)), 1), []
+    for block in (slice(start, start + step) for start in range(0, items, step)):
+        scores = query[block].contiguous() @ key[block].contiguous().mT
+        scores[..., length:] = -torch.inf
+        if attention_mask is not None:
+            scores[..., :length] += attention_mask.expand(items, -1, -1, -1)[block]
+        attended.append((scores.softmax(-1) @ value[block].contiguous()).transpose(1, 2))
+    return torch.cat(attended).contiguous(), None
 
 
 def attend_unmasked(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
@@ -254,8 +265,10 @@ def _fused_attention_is_slow(dtype: torch.dtype) -> bool:
 
 
 def _onednn_is_faster(dtype: torch.dtype) -> bool:
-    has_avx512 = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
-    return has_avx512 and (dtype == torch.float32 or _has_bfloat16_kernels())
+    capability = torch.backends.cpu.get_cpu_capability() if torch.backends.mkldnn.is_available() else None
+    if dtype == torch.float32:
+        return capability in ("AVX2", "AVX512")
+    return capability == "AVX512" and _has_bfloat16_kernels()
 
 
 def cpu_has_bfloat16() -> bool:

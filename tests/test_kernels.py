@@ -69,6 +69,15 @@ def test_the_fused_gelu_equals_the_separate_one(layout, dtype, tolerance, with_g
     assert_close(actual, nn.functional.gelu(plain(inputs), approximate="tanh"), atol=tolerance, rtol=0)
 
 
+@pytest.mark.parametrize("shape", [(5, 2, 7, 8), (3, 2, 32, 8), (3, 8, 257, 8)])
+@pytest.mark.parametrize("masked", [False, True])
+def test_batched_products_equal_torchs_attention(shape, masked):
+    query, key, value = torch.randn(3, *shape)
+    mask = torch.randn(shape[0], 1, 1, shape[2]) if masked else None
+    expected = nn.functional.scaled_dot_product_attention(query, key, value, mask).transpose(1, 2)
+    assert_close(kernels._attend_by_batched_products(None, query, key, value, mask)[0], expected)
+
+
 @pytest.fixture
 def language_model(monkeypatch):
     monkeypatch.setattr(kernels, "_onednn_is_faster", lambda dtype: True)

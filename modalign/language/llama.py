@@ -15,12 +15,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from modalign.kernels import FrozenLinear
+from modalign.kernels import SOFTMAX_BLOCK, FrozenLinear
 from modalign.language.adapters import Adapters
 
 MODEL_TYPES = ("llama", "mistral", "qwen2", "qwen3")
 MAX_WEIGHT_BYTES = 2**31  # There are up to three copies: forward, backward, and merged with the adapters.
-SOFTMAX_BLOCK = 32  # torch's softmax takes twice as long on rows whose length is no multiple of this.
 
 # A layer's index, queries [T, H, E], keys and values [T, G, E] in; [T, H * E] out.
 Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]
