@@ -34,8 +34,10 @@ def progress(label: str, total: int, done: int = 0) -> Iterator[Callable[[int], 
 
 @contextmanager
 def _display(label: str, total: int, done: int) -> Iterator[Callable[[int], None]]:
-    """A bar on a terminal; a line now and then in a log or notebook."""
-    if sys.stderr.isatty() and "RANK" not in os.environ:
+    """A bar on a terminal; a line now and then in a log or notebook, or where processes share a terminal."""
+    import multiprocessing
+
+    if sys.stderr.isatty() and "RANK" not in os.environ and not multiprocessing.parent_process():
         from rich.console import Console
         from rich.markup import escape
         from rich.progress import Progress

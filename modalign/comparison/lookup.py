@@ -1,7 +1,6 @@
 """The control for captions: no language model, only a training caption that retrieval finds."""
 
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 import torch
@@ -13,7 +12,6 @@ from modalign.models.model import RetrievalModel
 from modalign.models.scoring import QUERIES_PER_BLOCK, correction
 from modalign.training.experiment import Experiment
 from modalign.training.scores import Scores, scored_views, written_scores
-from modalign.training.trial import Trial, run_trial
 
 NEIGHBOURS = (1, 10, 25, 50, 100, 200, 400)
 VALIDATION_ITEMS = 1000
@@ -32,12 +30,6 @@ class Lookup:
             name: tower for name, tower in captioning.frozen_towers.items() if name in captioning.encoders
         }
         self.experiment = Experiment(settings, captioning.pairs, towers=frozen)
-
-    def train(self, folder: Path, tokens: int) -> Trial:
-        experiment = self.experiment
-        return run_trial(
-            experiment, experiment.spec("perceiver", tokens), experiment.settings.seed, folder, None
-        )
 
     @torch.no_grad()
     def score(self, model: RetrievalModel) -> Scores:

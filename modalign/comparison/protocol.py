@@ -1,8 +1,10 @@
 """`modalign.compare`: every method gets the same data, batches, steps, loss and seeds."""
 
 import json
+from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from modalign import distributed
 from modalign.comparison.baseline import open_baseline
@@ -11,6 +13,8 @@ from modalign.comparison.lookup import Lookup
 from modalign.comparison.report import write_report
 from modalign.comparison.results import Run, assemble_results, measure_costs, pool_folds
 from modalign.comparison.verdict import BESIDE_CCA, SMALL_TEST_SPLIT
+from modalign.comparison.workers import run_jobs
+from modalign.datasets.items import SPLITS
 from modalign.datasets.splits import folds
 from modalign.errors import BadArgument, ModalignError
 from modalign.models.spec import CLOSED_FORM, STRATEGIES, ModelSpec
@@ -20,7 +24,7 @@ from modalign.storage import write_text
 from modalign.training.experiment import Experiment
 from modalign.training.run import claim_run, start_experiment
 from modalign.training.scores import score
-from modalign.training.trial import Trial, checked_source, run_trial, search_learning_rate
+from modalign.training.trial import Trial, checked_source, open_trial, run_trial, search_learning_rate
 
 CONTROLS = ("converter-linear", "pool", "cca")
 WITHOUT_BUDGET = ("converter-linear", "llava", "pool", "blind", *CLOSED_FORM)
@@ -48,6 +52,23 @@ def compare(data: Any = None, *, config: Config = None, **settings: Any) -> dict
             first_seeds = {method: seeds[0] for method, seeds in runs[comparison.main_budget].items()}
             write_report(folder / "report.html", results, choose_examples(first_seeds))
             return results
+
+
+class Job(NamedTuple):
+    """One model to train into `place`. The trials of its learning-rate search go under `search_name`."""
+
+    experiment: Experiment
+    key: Key
+    spec: ModelSpec
+    seed: int
+    label: str
+    place: Path
+    search_name: str = ""
+
+    def train(self, rate: float | None) -> None:
+        record = run_trial(self.experiment, self.spec, self.seed, self.place, rate).record
+        validation = f", validation {record['validation']:.2f}" if "validation" in record else ""
+        note(f"{self.key[0]}, {self.label}: {record['seconds']:.0f} s{validation}")
 
 
 class Comparison:
@@ -87,48 +108,49 @@ class Comparison:
         return list(dict.fromkeys([*(methods or (*STRATEGIES, *CONTROLS)), *zero_shot]))
 
     def train(self, folder: Path) -> None:
-        for key in self.keys:
-            self._train_method(folder, *key)
+        experiments = [self.experiment, *self.folds, *([self.lookup.experiment] if self.lookup else [])]
+        # Encoded first, so that workers share the features. Under torchrun, all help with the test split.
+        for experiment in experiments:
+            for split in SPLITS if distributed.world_size() > 1 else ("train", "val"):
+                experiment.dataset(split)
+        jobs = [job for key in self.keys for job in self._jobs(folder, key)]
+        rates = self._search_rates(jobs, folder / "trials")
+        work = [partial(job.train, rates[job.experiment, job.key]) for job in jobs]
         if self.lookup:
-            self.trials["lookup", self.main_budget] = [self.lookup.train(folder / "lookup", self.main_budget)]
-        if distributed.world_size() > 1:  # All processes share the encoding.
-            for experiment in (
-                self.experiment,
-                *self.folds,
-                *([self.lookup.experiment] if self.lookup else []),
-            ):
-                for split in ("train", "val", "test"):
-                    experiment.dataset(split)
+            jobs.append(self._lookup_job(self.lookup.experiment, folder))
+            work.append(partial(jobs[-1].train, None))
+        run_jobs(work, self.experiment.device)
+        for job in jobs:
+            trials = self.fold_trials if job.experiment in self.folds else self.trials
+            trials.setdefault(job.key, []).append(open_trial(job.experiment, job.place))
 
-    def _train_method(self, folder: Path, method: str, budget: int) -> None:
-        settings, spec = self.experiment.settings, _spec(self.experiment, method, budget)
-        name = f"{method}-tokens{spec.num_tokens}"
-        rates: dict[Experiment, float | None] = {}
+    def _jobs(self, folder: Path, key: Key) -> Iterator[Job]:
+        settings, (method, budget) = self.experiment.settings, key
+        name = f"{method}-tokens{_spec(self.experiment, *key).num_tokens}"
+        for number in range(1 if method in CLOSED_FORM or self.folds else settings.seeds):
+            seed, saved = settings.seed + number, not number and budget == self.main_budget
+            place = folder / method if saved else folder / "trials" / f"{name}-seed{seed}"
+            yield Job(self.experiment, key, _spec(self.experiment, *key), seed, f"seed {seed}", place, name)
+        for number, fold in enumerate(self.folds, 1):
+            seed, place = settings.seed + number, folder / "trials" / f"{name}-fold{number}"
+            yield Job(fold, key, _spec(fold, *key), seed, f"fold {number}", place, place.name)
 
-        def trained(experiment: Experiment, seed: int, label: str, place: Path | None = None) -> Trial:
-            place = place or folder / "trials" / f"{name}-{label.replace(' ', '')}"
-            own_spec = _spec(experiment, method, budget)
-            if experiment not in rates:  # Each fold searches on its own validation split.
-                searched = name if experiment is self.experiment else place.name
-                rates[experiment] = search_learning_rate(experiment, own_spec, folder / "trials", searched)
-            trial = run_trial(experiment, own_spec, seed, place, rates[experiment])
-            validation = (
-                f", validation {trial.record['validation']:.2f}" if "validation" in trial.record else ""
+    def _lookup_job(self, experiment: Experiment, folder: Path) -> Job:
+        key, seed = ("lookup", self.main_budget), experiment.settings.seed
+        spec = experiment.spec("perceiver", self.main_budget)
+        return Job(experiment, key, spec, seed, f"seed {seed}", folder / "lookup")
+
+    def _search_rates(self, jobs: list[Job], folder: Path) -> dict[tuple[Experiment, Key], float | None]:
+        """A method's seeds share one search. Each fold searches on its own validation split."""
+        searches = {
+            (job.experiment, job.key): partial(
+                search_learning_rate, job.experiment, job.spec, folder, job.search_name
             )
-            note(f"{method}, {label}: {trial.record['seconds']:.0f} s{validation}")
-            return trial
-
-        seeds = range(
-            settings.seed, settings.seed + (1 if method in CLOSED_FORM or self.folds else settings.seeds)
-        )
-        saved = {settings.seed: folder / method} if budget == self.main_budget else {}
-        self.trials[method, budget] = [
-            trained(self.experiment, seed, f"seed {seed}", saved.get(seed)) for seed in seeds
-        ]
-        self.fold_trials[method, budget] = [
-            trained(fold, settings.seed + number, f"fold {number}")
-            for number, fold in enumerate(self.folds, 1)
-        ]
+            for job in jobs
+        }
+        if len(self.experiment.settings.learning_rate) < 2:  # Nothing trains.
+            return {owner: search() for owner, search in searches.items()}
+        return dict(zip(searches, run_jobs(list(searches.values()), self.experiment.device), strict=True))
 
     def test(self) -> dict[int, dict[str, list[Run]]]:
         """Each method's runs, by token budget."""
@@ -139,7 +161,7 @@ class Comparison:
                 scores = self.lookup.score(trials[0].model)
                 runs[budget][method] = [Run(trials[0], test, scores, measure_costs(trials[0].model, test))]
                 continue
-            in_folds = list(map(_scored, self.folds, self.fold_trials[method, budget]))
+            in_folds = list(map(_scored, self.folds, self.fold_trials.get((method, budget), [])))
             seeds = [_scored(self.experiment, trial) for trial in trials]
             runs[budget][method] = [pool_folds(seeds[0], in_folds)] if self.folds else seeds
         if self.baseline:

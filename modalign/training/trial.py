@@ -58,6 +58,10 @@ def run_trial(experiment: Experiment, spec: ModelSpec, seed: int, folder: Path, 
         distributed.barrier()
     for checkpoint in folder.glob("checkpoint-*"):
         checkpoint.unlink(missing_ok=True)
+    return open_trial(experiment, folder)
+
+
+def open_trial(experiment: Experiment, folder: Path) -> Trial:
     model = load(folder, precision=experiment.settings.precision, device=str(experiment.device))
     model.towers.update(experiment.frozen_towers)
     return Trial(model, read_record(folder))
