@@ -1,8 +1,9 @@
 """Pictures in any form, as a viewer shows them: upright, 8-bit RGB, on white."""
 
 import io
+import threading
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -32,6 +33,7 @@ _CHANNEL_COUNTS = (1, 2, 3, 4)
 _FLOAT_OVERSHOOT = 0.25  # Bicubic resizing leaves values a little outside 0..1.
 _USUAL_WHITES = (1, 2**8 - 1, 2**10 - 1, 2**12 - 1, 2**14 - 1, 2**16 - 1)
 _WHITE_IS_ZERO = 0
+_PIXEL_LIMIT_LOCK = threading.Lock()
 
 
 def load_image(source: Any, min_side: int | None = None) -> Image.Image:
@@ -72,7 +74,8 @@ def open_picture(content: Path | bytes) -> Image.Image:
     source = io.BytesIO(content) if isinstance(content, bytes) else content
     head = _head(content)
     if head.startswith(_JPEG_START):
-        return JpegImageFile(source)  # `Image.open` refuses a phone's 200 megapixels.
+        with _room_for_photos():
+            return JpegImageFile(source)
     Image.init()
     try:
         return Image.open(source, formats=[name for name in IMAGE_FORMATS if name in Image.OPEN])
@@ -82,6 +85,18 @@ def open_picture(content: Path | bytes) -> Image.Image:
         if not pi_heif.is_supported(head):
             raise
     return pi_heif.HeifImageFile(io.BytesIO(content) if isinstance(content, bytes) else content)
+
+
+@contextmanager
+def _room_for_photos() -> Iterator[None]:
+    """Pillow refuses a phone's 200 megapixels, and its only setting for that is global."""
+    with _PIXEL_LIMIT_LOCK:
+        usual = Image.MAX_IMAGE_PIXELS
+        Image.MAX_IMAGE_PIXELS = usual and max(usual, MAX_PHOTO_PIXELS)
+        try:
+            yield
+        finally:
+            Image.MAX_IMAGE_PIXELS = usual
 
 
 def _head(content: Path | bytes) -> bytes:
@@ -188,8 +203,9 @@ def _rescale_colour_key(image: Image.Image) -> None:
     if image.format != "PNG" or not tiles or "transparency" not in image.info:
         return
     stored_as, key = tiles[0][3], image.info["transparency"]
-    if stored_as in ("L;2", "L;4"):
-        image.info["transparency"] = key * 255 // (3 if stored_as == "L;2" else 15)
+    white = {"L;2": 3, "L;4": 15}.get(stored_as)
+    if white and key <= white:  # A larger grey key has been scaled already, as Pillow 13 does.
+        image.info["transparency"] = key * 255 // white
     elif stored_as == "RGB;16B":
         image.info["transparency"] = tuple(channel >> 8 for channel in key)
 

@@ -184,10 +184,12 @@ def flat_jpeg(width, height):
 
 @pytest.mark.filterwarnings("error")
 def test_a_phones_200_megapixels_are_read_and_far_more_are_refused():
+    usual_limit = Image.MAX_IMAGE_PIXELS
     image = load_image(flat_jpeg(16_320, 12_240), min_side=224)
     assert image.size == (2_040, 1_530) and image.getpixel((2_039, 1_529)) == GREY
     with pytest.raises(ModalignError, match="more than the limit"):
         load_image(flat_jpeg(60_000, 60_000), min_side=224)
+    assert usual_limit == Image.MAX_IMAGE_PIXELS
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
