@@ -36,7 +36,10 @@ def recommend(results: Results) -> tuple[str, str]:
     methods, metric = results["methods"], results["metric"]
     ranked = _best_first(results)
     best = ranked[0]
-    as_good = [name for name in ranked if name == best or not _measurably_apart(results, name, best)]
+    undecided = [name for name in ranked[1:] if not _measurably_apart(results, name, best)]
+    # A method whose seeds differ widely is measurably below nothing, however poor its score.
+    low, high = methods[best]["intervals"][metric]
+    as_good = [best, *(name for name in undecided if low <= methods[name][metric] <= high)]
     chosen = min(as_good, key=lambda name: methods[name]["train_seconds"])
 
     def standing(name: str) -> str:
@@ -48,6 +51,8 @@ def recommend(results: Results) -> tuple[str, str]:
         reason = f"{score} is not measurably worse than {standing(best)}, and it is the cheapest such method"
     elif len(as_good) > 1:
         reason = f"{score} is the best, and the methods that come as close as the test can tell cost more"
+    elif undecided:
+        reason = f"{score} is the best, and no other method's lies within its interval"
     else:
         reason = (
             f"{score} is measurably better than {standing(rest[0])}, the next best"
