@@ -115,8 +115,6 @@ def test_the_cheapest_method_that_is_as_good_as_the_best_is_recommended(scores, 
 @pytest.mark.parametrize("scores", [{"pool": 45.0}, {"pool": 68.5, "converter": 60.0}])
 def test_a_poor_method_is_not_recommended_for_its_wide_interval(scores):
     results = made_up_results(scores=SCORES | scores)
-    results["differences"]["perceiver-pool"] = gap(
-        "perceiver", "pool", "mean_recall", 70.6 - scores["pool"], 30
-    )
+    results["differences"]["perceiver-pool"] |= {"interval": [-10.0, 60.0], "measurable": False}
     method, advice = recommend(results)
     assert method == "perceiver" and "no other method's lies within its interval" in advice
