@@ -1,144 +1,167 @@
 """Raw files to embeddings."""
 
-import copy
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-import onnxruntime
 import soundfile
 import timm
 import torch
+import torch.nn.functional as F
 import transformers
 from PIL import Image
-from sentence_transformers import SentenceTransformer
 from torch import Tensor, nn
 
-from modalign.datasets import Pairs
-from modalign.encoders import load_encoder
+from modalign.encoders import Tokens, load_encoder
+from modalign.encoders.batching import batch_runner, length_buckets, restore_order
 from modalign.settings import Settings
 from scripts.benchmark import inputs
-from scripts.benchmark.timing import OURS, Row, worst_cosine
+from scripts.benchmark.inputs import Setup
+from scripts.benchmark.runtimes import Runtime, by_exported_graph, by_torch
+from scripts.benchmark.timing import OURS, Row
 
-# Model, timm's build of the same architecture, operations a picture, and pictures to time.
-PICTURE_MODELS = (
-    (Settings.image_encoder, "vit_small_patch14_dinov2", 12.2e9, 32),
-    ("google/siglip-base-patch16-224", "vit_base_patch16_siglip_224", 35.4e9, 16),
-)
-PEER_BATCH = 8
+LEAST_COSINE = 0.995  # With float32's embedding, for a peer's result to count.
+SIDE = 224
+BATCH_TOKENS = 1024
 
 
-class Pooled(nn.Module):
+class ClassToken(nn.Module):
     def __init__(self, model: Any) -> None:
         super().__init__()
         self.model = model
 
     def forward(self, pixels: Tensor) -> Tensor:
-        return self.model(pixel_values=pixels.to(self.model.dtype)).pooler_output
+        return self.model(pixel_values=pixels).pooler_output
 
 
-@torch.inference_mode()
-def in_batches(run: Callable[[Any], Any], prepare: Callable[[list[Path]], Any], files: list[Path]) -> Tensor:
-    batches = (files[start : start + PEER_BATCH] for start in range(0, len(files), PEER_BATCH))
-    return torch.cat([torch.as_tensor(run(prepare(batch))) for batch in batches])
+class MeanToken(nn.Module):
+    def __init__(self, model: Any) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, ids: Tensor, mask: Tensor) -> Tensor:
+        return Tokens(self.model(input_ids=ids, attention_mask=mask).last_hidden_state, mask.bool()).mean()
 
 
-def pictures(pairs: Pairs, folder: Path) -> Iterator[Row]:
-    for name, architecture, flops, count in PICTURE_MODELS:
-        yield from _picture_rows(pairs, folder, name, architecture, flops, count)
+def in_batches(run: Callable[[Any], Tensor], batches: Sequence[Any]) -> Tensor:
+    """Peers get our own way with threads: each prepares and runs a batch."""
+    with batch_runner(run, concurrent=True) as run_all:
+        return torch.cat(run_all(batches))
 
 
-def _picture_rows(
-    pairs: Pairs, folder: Path, name: str, architecture: str, flops: float, count: int
-) -> Iterator[Row]:
-    encoder = load_encoder(name)
+def encoding_row(work: str, ours: Callable[[], Tensor], peers: dict[str, Any], exact: Tensor) -> Row:
+    """A peer that returns None has random weights, and is taken as exact."""
+
+    def worst_cosine(result: Any) -> float:
+        return F.cosine_similarity(torch.as_tensor(result).float().cpu(), exact.cpu()).min().item()
+
+    def quality(results: dict[str, Any]) -> str:
+        worst = (f"{name} {worst_cosine(each):.4f}" for name, each in results.items() if each is not None)
+        return f"worst cosine with float32: {'; '.join(worst)}"
+
+    return Row(work, ours, peers, quality, lambda each: each is None or worst_cosine(each) >= LEAST_COSINE)
+
+
+def pictures(setup: Setup) -> Iterator[Row]:
+    name, scale = setup.image_encoder, 1 if setup.device.type == "cpu" else 16
+    encoder = load_encoder(name, device=setup.device)
     processor = transformers.AutoImageProcessor.from_pretrained(name)
-    whole = transformers.AutoModel.from_pretrained(name, dtype=torch.float32)
-    plain = Pooled(getattr(whole, "vision_model", whole)).eval()
-    halved = copy.deepcopy(plain).bfloat16()
-    by_timm = timm.create_model(architecture, img_size=224, num_classes=0).eval()  # Random weights: as fast.
-    transform = timm.data.create_transform(224)
-    graph = folder / f"{architecture}.onnx"
-    torch.onnx.export(
-        plain, (torch.zeros(PEER_BATCH, 3, 224, 224),), graph, input_names=["pixels"], verbose=False
-    )
-    session = onnxruntime.InferenceSession(graph)
+    plain = ClassToken(transformers.AutoModel.from_pretrained(name, dtype=torch.float32))
+    example = torch.zeros(4 * scale, 3, SIDE, SIDE)
+    compiled, eager = by_torch(plain, setup, compiled=True), by_torch(plain, setup)
+    compiled(example)
+    by_timm = by_torch(timm.create_model("vit_small_patch14_dinov2", img_size=SIDE, num_classes=0), setup)
+    runtimes = {"transformers": eager, "timm": by_timm, **by_exported_graph(plain, [example], 1, setup)}
+    settings = [("transformers, compiled", compiled, 4), *((each, run, 4) for each, run in runtimes.items())]
+    settings += [(each, runtimes[each], 1) for each in ("timm", "OpenVINO") if each in runtimes]
 
-    def processed(batch: list[Path]) -> Tensor:
-        return processor([Image.open(file) for file in batch], return_tensors="pt")["pixel_values"]
+    def opened(file: Path) -> Image.Image:
+        picture = Image.open(file)
+        picture.draft("RGB", (2 * SIDE, 2 * SIDE))
+        return picture.resize((SIDE, SIDE), processor.resample)
 
-    def transformed(batch: list[Path]) -> Tensor:
-        return torch.stack([transform(Image.open(file)) for file in batch])
+    def embed(run: Runtime, batch: list[Path]) -> Tensor:
+        steps = {"do_resize": False, "do_center_crop": False, "return_tensors": "pt"}
+        return run(processor(list(map(opened, batch)), **steps)["pixel_values"])
 
-    def by_runtime(pixels: Tensor) -> Any:
-        return session.run(None, {"pixels": pixels.numpy()})[0]
+    def peer(run: Runtime, size: int, files: list[Path]) -> Tensor | None:
+        batches = [files[start : start + size] for start in range(0, len(files), size)]
+        embeddings = in_batches(partial(embed, run), batches)
+        return None if run is by_timm else embeddings
 
-    for label, size, share in (("224 px", (224, 224), 1), ("12-megapixel", (4000, 3000), 2)):
-        files = inputs.jpegs(pairs.items[: count // share], folder, size)
-        yield Row(
-            f"{name}, {len(files)} {label} JPEGs",
-            lambda files=files: encoder.encode(files).values[:, 0],
+    exact = load_encoder(name, precision="float32", device=setup.device)
+    for label, size, distinct, repeats in (
+        ("224 px", (SIDE, SIDE), 48, 1),
+        ("12-megapixel", (4000, 3000), 8, 4),
+    ):
+        files = inputs.jpegs(setup.pairs.items[-distinct:], setup.folder, size)
+        reference, files = (
+            exact.encode(files).values[:, 0].repeat(repeats * scale, 1),
+            files * repeats * scale,
+        )
+        yield encoding_row(
+            f"DINOv2-small, {len(files)} {label} JPEGs",
+            lambda files=files: encoder.encode(files).values[:, 0].cpu(),
             {
-                "transformers": partial(in_batches, plain, processed, files),
-                "timm": partial(in_batches, by_timm, transformed, files),
-                "ONNX Runtime": partial(in_batches, by_runtime, processed, files),
+                f"{each}, batches of {n * scale}": partial(peer, run, n * scale, files)
+                for each, run, n in settings
             },
-            worst_cosine("transformers"),
-            _if_native(encoder, {"transformers, bfloat16": partial(in_batches, halved, processed, files)}),
-            flops=flops * len(files),
+            reference,
         )
 
 
-def texts(pairs: Pairs, folder: Path) -> Iterator[Row]:
-    encoder = load_encoder(Settings.text_encoder)
-    plain = SentenceTransformer(Settings.text_encoder, device="cpu")
-    halved = copy.deepcopy(plain).bfloat16()
-    for label, count, most_joined in (("short", 1000, 1), ("mixed-length", 250, 8)):
-        given = inputs.captions(pairs.items, count, most_joined)
-        yield Row(
+def texts(setup: Setup) -> Iterator[Row]:
+    from sentence_transformers import SentenceTransformer
+
+    name = Settings.text_encoder
+    encoder, exact = load_encoder(name), load_encoder(name, precision="float32")
+    library = SentenceTransformer(name, device="cpu").to(setup.dtype)
+    example = [torch.ones(3, 7, dtype=torch.long), torch.ones(3, 7, dtype=torch.long)]
+    runtimes = by_exported_graph(MeanToken(transformers.AutoModel.from_pretrained(name)), example, 2, setup)
+
+    def by_length(run: Runtime, given: list[str]) -> Tensor:
+        rows = list(map(torch.tensor, library.tokenizer(given, truncation=True)["input_ids"]))
+        buckets = length_buckets(list(map(len, rows)), BATCH_TOKENS)
+        padded = [Tokens.pad([rows[member] for member in members]) for members in buckets]
+        results = in_batches(lambda batch: run(batch.values, batch.mask.long()), padded)
+        return torch.stack(restore_order(zip(buckets, results.split(list(map(len, buckets))), strict=True)))
+
+    for label, count, most_joined in (("short", 2000, 1), ("mixed-length", 400, 8)):
+        given = inputs.captions(setup.pairs.items, count, most_joined)
+        peers = {
+            f"{each}, sorted by length": partial(by_length, run, given) for each, run in runtimes.items()
+        }
+        for size in (16, 64):
+            peers[f"sentence-transformers, batches of {size}"] = partial(
+                library.encode, given, batch_size=size
+            )
+        yield encoding_row(
             f"MiniLM, {len(given)} {label} captions",
             lambda given=given: encoder.encode(given).mean(),
-            {"sentence-transformers": partial(plain.encode, given)},
-            worst_cosine("sentence-transformers"),
-            _if_native(
-                encoder, {"sentence-transformers, bfloat16": partial(halved.encode, given, batch_size=64)}
-            ),
-            flops=21.2e6 * sum(map(len, encoder.tokenize(given))),
+            peers,
+            exact.encode(given).mean(),
         )
 
 
-def sounds(pairs: Pairs, folder: Path) -> Iterator[Row]:
+def sounds(setup: Setup) -> Iterator[Row]:
     encoder, exact = (load_encoder(Settings.audio_encoder, precision=each) for each in ("auto", "float32"))
     extractor = transformers.AutoFeatureExtractor.from_pretrained(Settings.audio_encoder)
-    plain = transformers.AutoModel.from_pretrained(Settings.audio_encoder).get_encoder()
-    halved = copy.deepcopy(plain).bfloat16()
+    plain = transformers.AutoModel.from_pretrained(Settings.audio_encoder, dtype=setup.dtype).get_encoder()
 
-    def extracted(batch: list[Path]) -> Tensor:
-        samples = [soundfile.read(file, dtype="float32")[0] for file in batch]
-        return extractor(samples, sampling_rate=16_000, return_tensors="pt")["input_features"]
+    @torch.inference_mode()
+    def embed(file: Path) -> Tensor:
+        features = extractor(soundfile.read(file)[0], sampling_rate=16_000, return_tensors="pt")
+        return plain(features["input_features"].to(setup.dtype)).last_hidden_state.mean(1)
 
-    def run(model: Any, features: Tensor) -> Tensor:
-        return model(features.to(model.dtype)).last_hidden_state.mean(1)
-
-    for seconds in (1, 5):
-        files = inputs.clips(folder, 8, seconds)
-        # The peer also encodes up to 30 s of silence, so the reference is ours in float32.
-        reference = exact.encode(files).mean()
-        yield Row(
-            f"Whisper-tiny, {len(files)} clips of {seconds} s",
-            lambda files=files: encoder.encode(files).mean(),
-            {"transformers": partial(in_batches, partial(run, plain), extracted, files)},
-            lambda results, reference=reference: worst_cosine("exact")(
-                {OURS: results[OURS], "exact": reference}
-            ),
-            _if_native(
-                encoder,
-                {"transformers, bfloat16": partial(in_batches, partial(run, halved), extracted, files)},
-            ),
-        )
-
-
-def _if_native(encoder: Any, tuned: dict[str, Callable[[], Any]]) -> dict[str, Callable[[], Any]]:
-    """Where bfloat16 is emulated, a peer's default is already its best."""
-    return tuned if encoder.model.dtype == torch.bfloat16 else {}
+    files = inputs.clips(setup.folder, 16, seconds=5)
+    # The peer also encodes 25 s of silence, so the reference is ours in float32.
+    reference = exact.encode(files).mean()
+    yield Row(
+        f"Whisper-tiny, {len(files)} clips of 5 s",
+        lambda: encoder.encode(files).mean(),
+        {"transformers": partial(in_batches, embed, files)},
+        lambda results: (
+            f"worst cosine with float32 {F.cosine_similarity(results[OURS], reference).min():.4f}"
+        ),
+    )

@@ -1,22 +1,21 @@
 """Cached features to the recall at which FuseMix's recipe ends."""
 
 from collections.abc import Iterator
-from pathlib import Path
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from modalign.datasets import Pairs
 from modalign.evaluation import rank_embeddings
 from modalign.features.dataset import FeatureDataset
 from modalign.models.scoring import embed_view
 from modalign.settings import resolve_settings
 from modalign.training.cca import fit_cca
 from modalign.training.experiment import Experiment
+from scripts.benchmark.inputs import Setup, pictures_only
 from scripts.benchmark.timing import OURS, Row
-from scripts.benchmark.training import CPU, pictures_only
 
+CPU = torch.device("cpu")
 EPOCHS = 60
 BATCH = 1000
 
@@ -73,8 +72,8 @@ def fusemix(train: FeatureDataset, validation: FeatureDataset) -> float:
     return rank_embeddings(*embedded, validation.positives).mean_recall
 
 
-def features_to_recall(pairs: Pairs, folder: Path) -> Iterator[Row]:
-    experiment = Experiment(resolve_settings(preset="fast", device="cpu"), pictures_only(pairs))
+def features_to_recall(setup: Setup) -> Iterator[Row]:
+    experiment = Experiment(resolve_settings(preset="fast", device="cpu"), pictures_only(setup.pairs))
     train, validation = experiment.dataset("train"), experiment.dataset("val")
 
     def ours() -> float:
@@ -91,5 +90,4 @@ def features_to_recall(pairs: Pairs, folder: Path) -> Iterator[Row]:
         lambda results: (
             f"mean recall on validation: ours {results[OURS]:.1f}, FuseMix {results['FuseMix']:.1f}"
         ),
-        once=True,
     )

@@ -1,13 +1,66 @@
-"""Files and captions to time, made from a data set's own."""
+"""What the jobs are given: files and captions made from a data set's own, and models."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 import soundfile
+import torch
+import transformers
 from PIL import Image
 
-from modalign.datasets import Item, load_image
+from modalign.datasets import Item, Pairs, load_image
+from modalign.encoders.text import train_tokenizer
+from modalign.hardware import compute_dtype
+from modalign.settings import Settings
+
+
+@dataclass(frozen=True)
+class Setup:
+    """`folder` is the job's own, and empty."""
+
+    pairs: Pairs
+    folder: Path
+    device: torch.device
+    image_encoder: str = Settings.image_encoder
+    language_model: str = Settings.language_model
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return compute_dtype("auto", self.device)
+
+
+def random_models(pairs: Pairs, folder: Path) -> dict[str, str]:
+    """Folders with random weights in the shapes of DINOv2-small and SmolLM2-135M, by `Setup`'s fields."""
+    vision = transformers.Dinov2Config(hidden_size=384, num_attention_heads=6, image_size=518, patch_size=14)
+    processor = transformers.BitImageProcessor(size={"shortest_edge": 256})
+    tokenizer = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=train_tokenizer(caption for item in pairs.items for caption in item.captions),
+        bos_token="[START]",
+        eos_token="[END]",
+    )
+    language = transformers.LlamaConfig(
+        vocab_size=49_152,
+        hidden_size=576,
+        intermediate_size=1536,
+        num_hidden_layers=30,
+        num_attention_heads=9,
+        num_key_value_heads=3,
+        tie_word_embeddings=True,
+    )
+    parts = {
+        "image_encoder": (transformers.Dinov2Model(vision), processor),
+        "language_model": (transformers.LlamaForCausalLM(language), tokenizer),
+    }
+    for name, (model, preprocessor) in parts.items():
+        model.save_pretrained(folder / name)
+        preprocessor.save_pretrained(folder / name)
+    return {name: str(folder / name) for name in parts}
+
+
+def pictures_only(pairs: Pairs) -> Pairs:
+    return replace(pairs, items=[replace(item, media={"image": item.media["image"]}) for item in pairs.items])
 
 
 def jpegs(items: Sequence[Item], folder: Path, size: tuple[int, int]) -> list[Path]:

@@ -1,109 +1,181 @@
-"""A language model behind cached tokens: training steps with adapters, and writing."""
+"""A language model behind a picture's tokens: steps with adapters, a whole captioner, and writing."""
 
+import math
+import os
+import tempfile
+import time
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
-from pathlib import Path
+from itertools import cycle
 from typing import Any
+from unittest.mock import patch
 
 import peft
 import torch
 import torch.nn.functional as F
 import transformers
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
-from modalign.datasets import Pairs
+import modalign
+from modalign.datasets import Item, load_image
 from modalign.encoders import Tokens
 from modalign.encoders.batching import length_buckets
-from modalign.hardware import compute_dtype
+from modalign.hardware import autocast
 from modalign.language import LanguageModel, load_language_model
 from modalign.settings import Settings
+from scripts.benchmark.inputs import Setup, pictures_only
 from scripts.benchmark.timing import OURS, Row
 
-DTYPE = compute_dtype("auto", torch.device("cpu"))
-STEPS, STEP_ITEMS, PREFIX_TOKENS, NEW_TOKENS = 12, 8, 16, 16
-PEER_PASS_TOKENS = 640  # Captions of like length share a pass, so that little is padding.
+STEPS, STEP_ITEMS, PREFIX_TOKENS, NEW_TOKENS = 4, 8, 16, 16
+PEER_PASS_TOKENS = 640  # On a CPU, captions of like length share a pass, so that little is padding.
 PEER_KERNELS = ("eager", "sdpa")
 # Pictures, how many are written at once, and beams.
-WRITING_JOBS = ((24, 1, 1), (16, 1, 3), (448, 64, 1), (192, 64, 3))
+WRITING_JOBS = ((2, 1, 1), (2, 1, 3), (64, 64, 1), (64, 64, 3))
+CAPTIONER_ITEMS = {"train": 160, "val": 8, "test": 32}
+LLAVA_TIME_FACTOR, LLAVA_STEP_CAPTIONS, LLAVA_RATE = 10, 4, 1e-3
 
 Captions = Sequence[Sequence[str]]
 
 
-def peer_model(kernel: str) -> Any:
-    return transformers.AutoModelForCausalLM.from_pretrained(
-        Settings.language_model, dtype=DTYPE, attn_implementation=kernel
+def our_model(setup: Setup, lora_rank: int = 0) -> LanguageModel:
+    adapters = {"lora_rank": lora_rank, "lora_targets": Settings.lora_targets}
+    return load_language_model(setup.language_model, dtype=setup.dtype, **adapters).to(setup.device)
+
+
+def peer_model(setup: Setup, kernel: str, adapted: bool = False) -> Any:
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        setup.language_model, dtype=setup.dtype, attn_implementation=kernel
+    ).to(setup.device)
+    lora = peft.LoraConfig(
+        r=Settings.lora_rank, lora_alpha=2 * Settings.lora_rank, target_modules="all-linear"
     )
+    return peft.get_peft_model(model, lora, autocast_adapter_dtype=False) if adapted else model
 
 
 def random_prefixes(model: LanguageModel, count: int) -> Tensor:
-    return model.embedding_scale * torch.randn(count, PREFIX_TOKENS, model.width)
+    return model.embedding_scale * torch.randn(count, PREFIX_TOKENS, model.width, device=model.model.device)
 
 
-def adapter_steps(pairs: Pairs, folder: Path) -> Iterator[Row]:
+def peer_loss(model: Any, ours: LanguageModel, prefix: Tensor, texts: Captions) -> tuple[Tensor, int]:
+    """The summed loss and its number of tokens, with a row for each caption, and our prompt and ids."""
+    owners = torch.tensor([item for item, own in enumerate(texts) for _ in own])
+    encoded = ours.tokenizer.encode([text for own in texts for text in own])
+    ids = [torch.tensor([*row, ours.tokenizer.end]) for row in encoded]
+    sizes, total = [prefix.shape[1] + len(row) for row in ids], prefix.new_zeros((), dtype=torch.float32)
+    for members in length_buckets(sizes, PEER_PASS_TOKENS) if prefix.is_cpu else [list(range(len(ids)))]:
+        prompt = ours.embed_prompt(Tokens.unmasked(prefix[owners[members]]), ["image"])["inputs_embeds"]
+        labels = pad_sequence([ids[member] for member in members], batch_first=True, padding_value=-100)
+        labels = labels.to(prefix.device)
+        inputs = torch.cat([prompt, model.get_input_embeddings()(labels[:, :-1].clamp(min=0))], 1)
+        logits = model(inputs_embeds=inputs, logits_to_keep=labels.shape[1], use_cache=False).logits
+        total = total + F.cross_entropy(logits.flatten(0, 1).float(), labels.flatten(), reduction="sum")
+    return total, sum(map(len, ids))
+
+
+def adapter_steps(setup: Setup) -> Iterator[Row]:
     """Both sides train on every caption of an item, with the same prompt and the same adapters."""
-    ours = load_language_model(
-        Settings.language_model, dtype=DTYPE, lora_rank=Settings.lora_rank, lora_targets="all-linear"
-    ).train()
-    captions = [item.captions for item in pairs.split("val")[: STEPS * STEP_ITEMS]]
+    ours = our_model(setup, Settings.lora_rank).train()
+    captions = [item.captions for item in setup.pairs.split("val")[: STEPS * STEP_ITEMS]]
     prefixes = random_prefixes(ours, len(captions))
 
-    def our_backward(prefix: Tensor, texts: Captions) -> float:
+    def our_loss(prefix: Tensor, texts: Captions) -> tuple[Tensor, Any]:
         losses, counts = ours.caption_loss(Tokens.unmasked(prefix), ["image"], texts)
-        (loss := losses.sum() / counts.sum()).backward()
-        return loss.item()
+        return losses.sum(), counts.sum()
 
-    def peer_backward(model: Any, prefix: Tensor, texts: Captions) -> float:
-        owners = torch.tensor([item for item, own in enumerate(texts) for _ in own])
-        encoded = ours.tokenizer.encode([text for own in texts for text in own])
-        ids = [torch.tensor([*row, ours.tokenizer.end]) for row in encoded]
-        total = 0.0
-        for members in length_buckets([PREFIX_TOKENS + len(row) for row in ids], PEER_PASS_TOKENS):
-            prompt = ours.embed_prompt(Tokens.unmasked(prefix[owners[members]]), ["image"])["inputs_embeds"]
-            labels = pad_sequence([ids[member] for member in members], batch_first=True, padding_value=-100)
-            words = model.get_input_embeddings()(labels[:, :-1].clamp(min=0))
-            logits = model(
-                inputs_embeds=torch.cat([prompt, words], 1), logits_to_keep=labels.shape[1], use_cache=False
-            ).logits
-            loss = F.cross_entropy(logits.flatten(0, 1).float(), labels.flatten(), reduction="sum")
-            (loss := loss / sum(map(len, ids))).backward()
-            total += loss.item()
-        return total
-
-    def trainer(model: Any, backward: Callable[[Tensor, Captions], float]) -> Callable[[], list[float]]:
+    def trainer(model: Any, loss_of: Callable[[Tensor, Captions], Any]) -> Callable[[], list[float]]:
         optimizer = torch.optim.AdamW([each for each in model.parameters() if each.requires_grad], fused=True)
+        losses: list[float] = []
 
         def run(count: int = len(captions)) -> list[float]:
-            losses = []
             for start in range(0, count, STEP_ITEMS):
                 step = slice(start, start + STEP_ITEMS)
                 optimizer.zero_grad()
-                losses.append(backward(prefixes[step].clone().requires_grad_(), captions[step]))
+                total, tokens = loss_of(prefixes[step].clone().requires_grad_(), captions[step])
+                (total / tokens).backward()
                 optimizer.step()
+                losses.append((total / tokens).item())
             return losses
 
         run(1)  # Lazy copies and kernels are made outside the timing.
         return run
 
-    peers = {}
-    for kernel in PEER_KERNELS:
-        lora = peft.LoraConfig(
-            r=Settings.lora_rank, lora_alpha=2 * Settings.lora_rank, target_modules="all-linear"
-        )
-        model = peft.get_peft_model(peer_model(kernel), lora, autocast_adapter_dtype=False)
-        peers[f"transformers and peft, {kernel}"] = trainer(model, partial(peer_backward, model))
+    models = {f"transformers and peft, {kernel}": peer_model(setup, kernel, True) for kernel in PEER_KERNELS}
     yield Row(
         f"SmolLM2-135M, {STEPS} steps with adapters on {STEP_ITEMS} items",
-        trainer(ours, our_backward),
-        peers,
-        lambda results: "last loss: " + ", ".join(f"{losses[-1]:.3f}" for losses in results.values()),
+        trainer(ours, our_loss),
+        {name: trainer(model, partial(peer_loss, model, ours)) for name, model in models.items()},
+        lambda results: "first loss: " + ", ".join(f"{losses[0]:.3f}" for losses in results.values()),
     )
 
 
-def writing(pairs: Pairs, folder: Path) -> Iterator[Row]:
+def files_to_captioner(setup: Setup) -> Iterator[Row]:
+    """The peer gets a multiple of our time. If its held-out loss is then the higher, the ratio is a floor."""
+    pairs = pictures_only(setup.pairs)
+    # The pictures that both are scored on come from the validation split, and choose no checkpoint.
+    train, held_out = pairs.split("train")[: CAPTIONER_ITEMS["train"]], pairs.split("val")
+    test = [replace(item, split="test") for item in held_out[-CAPTIONER_ITEMS["test"] :]]
+    pairs = replace(pairs, items=[*train, *held_out[: CAPTIONER_ITEMS["val"]], *test])
+    plain, our_seconds = our_model(setup), []
+
+    def ours() -> Callable[[], float]:
+        started, out = time.perf_counter(), tempfile.mkdtemp(dir=setup.folder)
+        with patch.dict(os.environ, MODALIGN_CACHE=tempfile.mkdtemp(dir=setup.folder)):
+            settings = {"objective": "caption", "fusion": "converter", "consensus": 0, "epochs": 1}
+            model = modalign.train(pairs, preset="fast", **settings, out=out)
+        our_seconds.append(time.perf_counter() - started)
+        return lambda: modalign.evaluate(model, pairs)["loss"]
+
+    def llava() -> Callable[[], float]:
+        started, budget = time.perf_counter(), LLAVA_TIME_FACTOR * min(our_seconds)
+        processor = transformers.AutoImageProcessor.from_pretrained(setup.image_encoder)
+        tower = transformers.AutoModel.from_pretrained(setup.image_encoder, dtype=setup.dtype)
+        model, width = peer_model(setup, "eager", adapted=True), plain.width
+        projector = nn.Sequential(
+            nn.Linear(tower.config.hidden_size, width), nn.GELU(), nn.Linear(width, width)
+        )
+        weights = [*projector.parameters(), *(each for each in model.parameters() if each.requires_grad)]
+        optimizer = torch.optim.AdamW(weights, fused=True)
+
+        def loss(items: Sequence[Item], texts: Captions) -> tuple[Tensor, int]:
+            pixels = processor([load_image(item.media["image"]) for item in items], return_tensors="pt")
+            with torch.no_grad():
+                patches = tower(**pixels.to(setup.dtype)).last_hidden_state[:, 1:]
+            with autocast(setup.device, setup.dtype):
+                return peer_loss(model, plain, projector(patches), texts)
+
+        examples = [(item, [caption]) for item in train for caption in item.captions]
+        order = cycle(torch.randperm(len(examples)).split(LLAVA_STEP_CAPTIONS))
+        while (share := (time.perf_counter() - started) / budget) < 1:
+            optimizer.param_groups[0]["lr"] = LLAVA_RATE * min(
+                20 * share, 0.5 + 0.5 * math.cos(math.pi * share)
+            )
+            optimizer.zero_grad()
+            total, tokens = loss(*zip(*(examples[place] for place in next(order)), strict=True))
+            (total / tokens).backward()
+            nn.utils.clip_grad_norm_(weights, 1.0)
+            optimizer.step()
+
+        @torch.no_grad()
+        def held_out_loss() -> float:
+            totals, counts = zip(*(loss([item], [item.captions]) for item in test), strict=True)
+            return float(sum(totals)) / sum(counts)
+
+        return held_out_loss
+
+    yield Row(
+        f"{len(train)} pictures to a captioner, with a cold cache",
+        ours,
+        {"transformers and peft, as LLaVA": llava},
+        lambda results: "held-out loss: " + ", ".join(f"{loss():.3f}" for loss in results.values()),
+    )
+
+
+def writing(setup: Setup) -> Iterator[Row]:
     """Merged adapters cost neither side anything, so the base model stands for a trained one."""
-    ours = load_language_model(Settings.language_model, dtype=DTYPE)
-    peers = {f"transformers, {kernel}": peer_model(kernel) for kernel in PEER_KERNELS}
+    ours = our_model(setup)
+    peers = {f"transformers, {kernel}": peer_model(setup, kernel) for kernel in PEER_KERNELS}
 
     def our_lines(prefix: Tokens, beams: int) -> list[str]:
         return ours.generate(prefix, ["image"], None, beams, NEW_TOKENS)

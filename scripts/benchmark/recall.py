@@ -3,14 +3,13 @@
 import subprocess
 import sys
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import torch
 from clip_benchmark.metrics.zeroshot_retrieval import batchify, recall_at_k
 
-from modalign.datasets import Pairs
 from modalign.evaluation import RECALL_AT, retrieval_metrics
+from scripts.benchmark.inputs import Setup
 from scripts.benchmark.timing import OURS, Row
 
 LARGE = """
@@ -22,7 +21,7 @@ print(f"{rank_embeddings(media, texts, torch.arange(100_000)[:, None].repeat(1, 
 """
 
 
-def recall(pairs: Pairs, folder: Path) -> Iterator[Row]:
+def recall(setup: Setup) -> Iterator[Row]:
     owners = torch.arange(25_000) // 5
     scores = torch.randn(5_000, 25_000)
     scores[owners, torch.arange(25_000)] += 3
@@ -42,14 +41,13 @@ def recall(pairs: Pairs, folder: Path) -> Iterator[Row]:
         gaps = torch.tensor(results[OURS]) - torch.tensor(results["clip_benchmark"])
         return f"largest gap in R@K {gaps.abs().max():.4f}"
 
-    yield Row("Recall for 5,000 x 25,000", ours, {"clip_benchmark": peer}, gap, once=True)
+    yield Row("Recall for 5,000 x 25,000", ours, {"clip_benchmark": peer}, gap)
 
 
-def large_recall(pairs: Pairs, folder: Path) -> Iterator[Row]:
+def large_recall(setup: Setup) -> Iterator[Row]:
     yield Row(
         "Recall for 100,000 x 100,000 embeddings, in a process of its own",
         lambda: subprocess.check_output([sys.executable, "-c", LARGE], text=True),
         {},
         lambda results: f"mean recall {results[OURS].strip()}",
-        once=True,
     )

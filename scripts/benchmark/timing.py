@@ -3,28 +3,24 @@
 import threading
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from statistics import median
 from typing import Any
 
 import psutil
-import torch
-import torch.nn.functional as F
 
 OURS = "modalign"
 
 
 @dataclass
 class Row:
-    """`peers` run at their defaults and `tuned` at their best settings. `scale` extrapolates a sample."""
+    """`peers` has each peer at each setting worth a try. Only a result that the row `admits` can count."""
 
     work: str
     ours: Callable[[], Any]
     peers: dict[str, Callable[[], Any]]
     quality: Callable[[dict[str, Any]], str]
-    tuned: dict[str, Callable[[], Any]] = field(default_factory=dict)
-    scale: dict[str, float] = field(default_factory=dict)
-    flops: float | None = None
-    once: bool = False
+    admits: Callable[[Any], bool] = lambda result: True
 
 
 def measure(run: Callable[[], Any]) -> tuple[Any, float, int]:
@@ -50,41 +46,31 @@ def measure(run: Callable[[], Any]) -> tuple[Any, float, int]:
         watcher.join()
 
 
-def report(row: Row, rounds: int, peak_flops: float) -> None:
-    """Each contender's best round counts, so the first doubles as a warm-up."""
-    contenders = {OURS: row.ours, **row.peers, **row.tuned}
-    results, seconds, memory = {}, dict.fromkeys(contenders, float("inf")), dict.fromkeys(contenders, 0)
-    for _ in range(1 if row.once else rounds):
-        for name, run in contenders.items():
-            results[name], took, rise = measure(run)
-            seconds[name] = min(seconds[name], took * row.scale.get(name, 1))
-            memory[name] = max(memory[name], rise)
-    fastest = min(row.peers, key=seconds.__getitem__, default=None)
+def report(row: Row, least_seconds: float) -> None:
+    """All try once. Then we and the fastest peer take turns, until each has had `least_seconds`."""
+    contenders = {OURS: row.ours, **row.peers}
+    results: dict[str, Any] = {}
+    times: dict[str, list[float]] = {name: [] for name in contenders}
+    memory = dict.fromkeys(contenders, 0)
+
+    def run(name: str) -> None:
+        results[name], took, rise = measure(contenders[name])
+        times[name].append(took)
+        memory[name] = max(memory[name], rise)
+
+    for name in contenders:
+        run(name)
+        if times[name][0] < least_seconds / 2:  # So short a run was a warm-up.
+            times[name].clear()
+            run(name)
+    admitted = [name for name in row.peers if row.admits(results[name])]
+    fastest = min(admitted, key=times.__getitem__, default=None)
+    while short := [name for name in (OURS, fastest) if name and sum(times[name]) < least_seconds]:
+        run(min(short, key=lambda name: sum(times[name])))
+
+    seconds = {name: median(runs) for name, runs in times.items()}
     print(f"\n{row.work}" + (f": {seconds[fastest] / seconds[OURS]:.2f}x {fastest}" if fastest else ""))
     for name in contenders:
-        remark = " (extrapolated)" if name in row.scale else ""
-        ratio = seconds[name] / seconds[OURS]
-        print(f"  {name:<44}{seconds[name]:9.3f} s{ratio:8.2f}x{memory[name] / 1e6:7.0f} MB{remark}")
-    share = f"; {row.flops / seconds[OURS] / peak_flops:.0%} of the matrix-product peak" if row.flops else ""
-    print(f"  {row.quality(results)}{share}", flush=True)
-
-
-def matrix_peak(dtype: torch.dtype, device: torch.device) -> float:
-    """Operations a second of the best large matrix product that torch offers here."""
-    from modalign.kernels import accelerate
-
-    size = 1536 if device.type == "cpu" else 8192
-    layer = torch.nn.Linear(size, size, bias=False, dtype=dtype, device=device).requires_grad_(False)
-    inputs = torch.randn(size, size, dtype=dtype, device=device)
-    accelerate(layer, lambda: [layer(inputs)])
-    return 2 * size**3 / min(measure(lambda: layer(inputs)[0, 0].item())[1] for _ in range(15))
-
-
-def worst_cosine(reference: str) -> Callable[[dict[str, Any]], str]:
-    def check(results: dict[str, Any]) -> str:
-        cosines = F.cosine_similarity(
-            results[OURS].float().cpu(), torch.as_tensor(results[reference]).float().cpu()
-        )
-        return f"worst cosine with float32 {cosines.min():.4f}"
-
-    return check
+        ratio, remark = seconds[name] / seconds[OURS], "" if name in (OURS, *admitted) else " (too inexact)"
+        print(f"  {name:<48}{seconds[name]:9.3f} s{ratio:8.2f}x{memory[name] / 1e6:7.0f} MB{remark}")
+    print(f"  {row.quality(results)}", flush=True)
