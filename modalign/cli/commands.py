@@ -69,7 +69,7 @@ def index(embeddings: str | None, **arguments: Any) -> None:
 
 def search(as_json: bool, **arguments: Any) -> None:
     """Find the files nearest to a text, a picture or a sound."""
-    gc.disable()  # Imports make many objects and no garbage. Walking them would be a fifth of a search.
+    gc.disable()  # Imports make many objects and no garbage. Walking them would slow a cold search.
     try:
         hits = modalign.search(**arguments)
     finally:
