@@ -31,16 +31,16 @@ def by_exported_graph(
     model: nn.Module, example: Sequence[Tensor], axes: int, setup: Setup
 ) -> dict[str, Runtime]:
     """For the CPU, with a core for each batch. The first `axes` of each input may vary in size."""
-    if setup.device.type != "cpu":
+    # Neither runtime heeds a limit on the instruction set.
+    if setup.device.type != "cpu" or "ATEN_CPU_CAPABILITY" in os.environ:
         return {}
     graph, varying = setup.folder / "model.onnx", dict.fromkeys(range(axes), torch.export.Dim.DYNAMIC)
     torch.onnx.export(
         model.eval(), tuple(example), graph, dynamic_shapes=[varying] * len(example), verbose=False
     )
     runtimes = {"OpenVINO": _by_openvino(graph, setup)} if importlib.util.find_spec("openvino") else {}
-    if "ATEN_CPU_CAPABILITY" not in os.environ:  # ONNX Runtime cannot be held to an instruction set.
-        runtimes["ONNX Runtime"] = _by_onnx_runtime(graph)
-        runtimes["ONNX Runtime, int8"] = _by_onnx_runtime(_quantized(graph))
+    runtimes["ONNX Runtime"] = _by_onnx_runtime(graph)
+    runtimes["ONNX Runtime, int8"] = _by_onnx_runtime(_quantized(graph))
     return runtimes
 
 
