@@ -66,7 +66,7 @@ class Job(NamedTuple):
     search_name: str = ""
 
     def train(self, rate: float | None) -> None:
-        record = run_trial(self.experiment, self.spec, self.seed, self.place, rate).record
+        record = run_trial(self.experiment, self.spec, self.seed, self.place, rate)
         validation = f", validation {record['validation']:.2f}" if "validation" in record else ""
         note(f"{self.key[0]}, {self.label}: {record['seconds']:.0f} s{validation}")
 
@@ -126,11 +126,12 @@ class Comparison:
 
     def _jobs(self, folder: Path, key: Key) -> Iterator[Job]:
         settings, (method, budget) = self.experiment.settings, key
-        name = f"{method}-tokens{_spec(self.experiment, *key).num_tokens}"
+        spec = _spec(self.experiment, *key)
+        name = f"{method}-tokens{spec.num_tokens}"
         for number in range(1 if method in CLOSED_FORM or self.folds else settings.seeds):
             seed, saved = settings.seed + number, not number and budget == self.main_budget
             place = folder / method if saved else folder / "trials" / f"{name}-seed{seed}"
-            yield Job(self.experiment, key, _spec(self.experiment, *key), seed, f"seed {seed}", place, name)
+            yield Job(self.experiment, key, spec, seed, f"seed {seed}", place, name)
         for number, fold in enumerate(self.folds, 1):
             seed, place = settings.seed + number, folder / "trials" / f"{name}-fold{number}"
             yield Job(fold, key, _spec(fold, *key), seed, f"fold {number}", place, place.name)

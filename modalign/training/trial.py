@@ -42,11 +42,14 @@ def train(data: Any = None, *, config: Config = None, **settings: Any) -> Any:
             rate = search_learning_rate(
                 experiment, spec, folder / "trials", f"{spec.fusion}-tokens{spec.num_tokens}"
             )
-            return run_trial(experiment, spec, resolved.seed, folder, rate).model
+            run_trial(experiment, spec, resolved.seed, folder, rate)
+            return open_trial(experiment, folder).model
 
 
-def run_trial(experiment: Experiment, spec: ModelSpec, seed: int, folder: Path, rate: float | None) -> Trial:
-    """Train, resume or, if `folder` holds the finished model, just open it."""
+def run_trial(
+    experiment: Experiment, spec: ModelSpec, seed: int, folder: Path, rate: float | None
+) -> dict[str, Any]:
+    """Train or resume, unless `folder` holds the finished model. Returns the record of its training."""
     if distributed.from_first_process((folder / CONFIG_FILE).exists()):
         note(f"{folder} is already trained.")
     else:
@@ -58,7 +61,7 @@ def run_trial(experiment: Experiment, spec: ModelSpec, seed: int, folder: Path, 
         distributed.barrier()
     for checkpoint in folder.glob("checkpoint-*"):
         checkpoint.unlink(missing_ok=True)
-    return open_trial(experiment, folder)
+    return read_record(folder)
 
 
 def open_trial(experiment: Experiment, folder: Path) -> Trial:
@@ -105,7 +108,7 @@ def search_learning_rate(experiment: Experiment, spec: ModelSpec, folder: Path, 
     def merit(rate: float) -> float:
         place = folder / f"{name}-rate{rate:g}"
         try:
-            record = run_trial(experiment, spec, settings.seed, place, rate).record
+            record = run_trial(experiment, spec, settings.seed, place, rate)
         except Diverged:
             note(f"{spec.fusion} diverged at the learning rate {rate:g}.")
             return -math.inf

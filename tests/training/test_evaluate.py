@@ -9,7 +9,7 @@ from modalign.datasets import load_pairs
 from modalign.datasets.splits import carved_as_in_version_1
 from modalign.settings import resolve_settings
 from modalign.training.experiment import Experiment
-from modalign.training.trial import run_trial
+from modalign.training.trial import open_trial, run_trial
 from tests.training.experiments import pictures_of
 
 
@@ -79,5 +79,6 @@ def test_with_train_and_val_alone_each_model_is_scored_on_what_it_held_out(quick
     # Version 1 validated on those rows, and carved a test split out of train.
     stored = carved_as_in_version_1(load_pairs(rows))
     experiment = Experiment(resolve_settings(**quick), stored, version_1=True)
-    old = run_trial(experiment, experiment.spec("pool", 4), 0, tmp_path / "old", None).model
+    run_trial(experiment, experiment.spec("pool", 4), 0, tmp_path / "old", None)
+    old = open_trial(experiment, tmp_path / "old").model
     assert modalign.evaluate(old, rows)["items"] == len(stored.split("test")) == 6
