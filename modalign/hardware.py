@@ -3,6 +3,7 @@
 import os
 import platform
 import re
+from functools import cache
 from pathlib import Path
 
 import torch
@@ -52,6 +53,15 @@ def _has_native_bfloat16(device: torch.device) -> bool:
 def autocast(device: torch.device, dtype: torch.dtype) -> torch.autocast:
     """Mixed precision for modules that keep float32 weights; float32 turns it off."""
     return torch.autocast(device.type, dtype=torch.bfloat16, enabled=dtype == torch.bfloat16)
+
+
+@cache
+def reuse_freed_memory() -> None:
+    """Have glibc keep a layer's freed activations for the next, in place of faulting new pages in.
+
+    It keeps twice the size of the largest block under 32 MiB that was ever freed (see mallopt(3)).
+    """
+    torch.empty(31 * 2**20, dtype=torch.uint8, device="cpu")
 
 
 def memory_in_use(device: torch.device) -> int:

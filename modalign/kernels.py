@@ -22,6 +22,13 @@ BATCHED_PRODUCTS = "modalign_batched_products"
 # Relative to a result's norm. Rounding in another order grows from layer to layer.
 TOLERANCES = {torch.float32: 1e-3, torch.bfloat16: 0.15}
 TRIAL_IDS = [[4, 5, 6, 7]]
+# Blocks that put a linear layer's output straight through their activation, with the names of both.
+FEED_FORWARD_PARTS = {
+    "SiglipMLP": ("fc1", "activation_fn"),
+    "Dinov2MLP": ("fc1", "activation_fn"),
+    "BertIntermediate": ("dense", "intermediate_act_fn"),
+}
+GELU_APPROXIMATIONS = {"GELUActivation": "none", "GELUTanh": "tanh"}
 
 Trial = Callable[[], Sequence[Tensor]]
 FastPath = Callable[[Any, ExitStack], None]
@@ -110,14 +117,15 @@ def _use_onednn(model: nn.Module, undo: ExitStack) -> None:
         if type(module) is nn.Linear:
             _replace(module, "__class__", OneDnnLinear, undo)
     for module in model.modules():
-        fusable = type(module).__name__ == "SiglipMLP" and module.config.hidden_act == "gelu_pytorch_tanh"
-        if fusable and type(module.fc1) is OneDnnLinear:
-            _replace(module.fc1, "__class__", OneDnnLinearGelu, undo)
-            _replace(module, "activation_fn", nn.Identity(), undo)
+        if names := FEED_FORWARD_PARTS.get(type(module).__name__):
+            linear, activation = (getattr(module, name, None) for name in names)
+            if type(linear) is OneDnnLinear and (gelu := GELU_APPROXIMATIONS.get(type(activation).__name__)):
+                _replace(linear, "gelu", gelu, undo)
+                _replace(module, names[1], nn.Identity(), undo)
 
 
-def _onednn_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None, gelu: bool = False) -> Tensor:
-    activation, algorithm = ("gelu", "tanh") if gelu else ("none", "")
+def _onednn_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None, gelu: str | None = None) -> Tensor:
+    activation, algorithm = ("gelu", gelu) if gelu else ("none", "")
     return torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, activation, [], algorithm)
 
 
@@ -135,18 +143,24 @@ class _FrozenProduct(torch.autograd.Function):
 
 
 class OneDnnLinear(nn.Linear):
-    """An `nn.Linear` that takes the oneDNN kernel while it is frozen and on the CPU."""
+    """An `nn.Linear` that takes the oneDNN kernel while it is frozen and on the CPU.
+
+    With `gelu`, which is `F.gelu`'s `approximate`, the kernel applies that too, in a third of torch's time.
+    """
 
     min_rows = MIN_ROWS
+    gelu: str | None = None
 
     def forward(self, input: Tensor) -> Tensor:
-        if not self._suits(input):
-            return super().forward(input)
-        if not input.requires_grad:
-            return _onednn_linear(input, self.weight, self.bias)
-        if input.dtype == torch.float32:
-            return _FrozenProduct.apply(input, self.weight, self.bias)
-        return super().forward(input)
+        suits = self._suits(input)
+        if suits and not input.requires_grad:
+            return _onednn_linear(input, self.weight, self.bias, self.gelu)
+        if suits and input.dtype == torch.float32:
+            return self._activate(_FrozenProduct.apply(input, self.weight, self.bias))
+        return self._activate(super().forward(input))
+
+    def _activate(self, output: Tensor) -> Tensor:
+        return F.gelu(output, approximate=self.gelu) if self.gelu else output
 
     def _suits(self, input: Tensor) -> bool:
         return (
@@ -158,15 +172,6 @@ class OneDnnLinear(nn.Linear):
             and input.numel() >= self.min_rows * self.in_features
             and not any(parameter.requires_grad for parameter in self.parameters())
         )
-
-
-class OneDnnLinearGelu(OneDnnLinear):
-    """The same, followed by the tanh form of GELU, which takes torch a third as long as the product."""
-
-    def forward(self, input: Tensor) -> Tensor:
-        if self._suits(input) and not input.requires_grad:
-            return _onednn_linear(input, self.weight, self.bias, gelu=True)
-        return F.gelu(super().forward(input), approximate="tanh")
 
 
 class FrozenLinear:
@@ -189,6 +194,34 @@ class FrozenLinear:
     @cached_property
     def transposed(self) -> "FrozenLinear":
         return FrozenLinear(self.weight.to_dense().T)
+
+
+class IntegerLinear:
+    """(uint8 codes - `zero_point`) @ int8 `weight`.T, summed exactly, times each output's float32 scale."""
+
+    def __init__(self, weight: Tensor, scales: Tensor, zero_point: int) -> None:
+        self.weight = torch.ops.onednn.qlinear_prepack(weight, None)
+        self.scales, self.weight_zero_points = scales, torch.zeros(len(weight), dtype=torch.long)
+        self.offsets = -zero_point * scales * weight.sum(1, dtype=torch.int32)
+
+    def __call__(self, codes: Tensor) -> Tensor:
+        weight = self.weight, self.scales, self.weight_zero_points
+        return torch.ops.onednn.qlinear_pointwise(
+            codes, 1.0, 0, *weight, self.offsets, 1.0, 0, torch.float32, "none", [], ""
+        )
+
+
+@cache
+def has_int8_kernels() -> bool:
+    """Whether `IntegerLinear` is exact while each pair of neighbouring weights sums to 128 at most."""
+    weight = torch.tensor([1, 127, 127, 1], dtype=torch.int8).repeat(64, 16)
+    codes = torch.full((8, 64), 255, dtype=torch.uint8)
+
+    def trial() -> list[Tensor]:
+        return [IntegerLinear(weight, torch.ones(64), 128)(codes)]
+
+    expected = [(codes - 128.0) @ weight.float().T]
+    return _onednn_is_faster(torch.float32) and agree(_attempt(trial), expected, torch.float32)
 
 
 def weight_state(weight: Tensor) -> tuple[int, int]:
@@ -229,17 +262,19 @@ def _attend_by_batched_products(
 
         return sdpa_attention_forward(module, query, key, value, attention_mask, scaling=scaling, **extras)
     items, heads, length, width = key.shape
-    query = query * (scaling or width**-0.5)
+    query, bias = query * (scaling or width**-0.5), attention_mask
     if gap := -length % SOFTMAX_BLOCK if length < SHORT_ROW else 0:
         key, value = (F.pad(each, (0, 0, 0, gap)) for each in (key, value))
-    step, attended = max(CACHED_SCORES // (heads * query.shape[2] * (length + gap)), 1), []
+        bias = query.new_zeros(query.shape[2], length) if bias is None else bias
+        bias = F.pad(bias, (0, gap), value=-torch.inf)
+    step = max(CACHED_SCORES // (heads * query.shape[2] * (length + gap)), 1)
+    attended = query.new_empty(items, query.shape[2], heads, value.shape[3])
     for block in (slice(start, start + step) for start in range(0, items, step)):
         scores = query[block].contiguous() @ key[block].contiguous().mT
-        scores[..., length:] = -torch.inf
-        if attention_mask is not None:
-            scores[..., :length] += attention_mask.expand(items, -1, -1, -1)[block]
-        attended.append((scores.softmax(-1) @ value[block].contiguous()).transpose(1, 2))
-    return torch.cat(attended).contiguous(), None
+        if bias is not None:
+            scores += bias.expand(items, -1, -1, -1)[block] if bias.dim() == 4 else bias
+        attended[block] = (scores.softmax(-1) @ value[block].contiguous()).transpose(1, 2)
+    return attended, None
 
 
 def attend_unmasked(query: Tensor, key: Tensor, value: Tensor) -> Tensor:

@@ -7,7 +7,7 @@ from torch import nn
 from torch.testing import assert_close
 
 from modalign import kernels
-from modalign.kernels import MIN_ROWS, OneDnnLinear, OneDnnLinearGelu, accelerate
+from modalign.kernels import MIN_ROWS, OneDnnLinear, accelerate
 from tests.tiny_checkpoints import tiny_config
 
 pytestmark = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="torch has no oneDNN here")
@@ -60,13 +60,15 @@ def test_accelerating_keeps_weights_names_and_results():
 @pytest.mark.parametrize("layout", INPUTS)
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 3e-2)])
 @pytest.mark.parametrize("with_gradient", [False, True])
-def test_the_fused_gelu_equals_the_separate_one(layout, dtype, tolerance, with_gradient):
-    plain, fused = nn.Linear(24, 10, dtype=dtype), OneDnnLinearGelu(24, 10, dtype=dtype).requires_grad_(False)
+@pytest.mark.parametrize("form", ["none", "tanh"])
+def test_the_fused_gelu_equals_the_separate_one(layout, dtype, tolerance, with_gradient, form):
+    plain, fused = nn.Linear(24, 10, dtype=dtype), OneDnnLinear(24, 10, dtype=dtype).requires_grad_(False)
+    fused.gelu = form
     fused.load_state_dict(plain.state_dict())
     inputs = INPUTS[layout]().to(dtype).requires_grad_(with_gradient)
     actual = fused(inputs)
     assert actual.requires_grad == with_gradient
-    assert_close(actual, nn.functional.gelu(plain(inputs), approximate="tanh"), atol=tolerance, rtol=0)
+    assert_close(actual, nn.functional.gelu(plain(inputs), approximate=form), atol=tolerance, rtol=0)
 
 
 @pytest.mark.parametrize("shape", [(5, 2, 7, 8), (3, 2, 32, 8), (3, 8, 257, 8)])
@@ -128,7 +130,7 @@ def test_a_model_with_an_encoder_proves_the_kernel_and_no_random_number_is_drawn
     ("owner", "name", "fault"),
     [
         (kernels, "_onednn_linear", None),
-        (kernels, "_onednn_linear", lambda inputs, weight, bias: 1.1 * inputs @ weight.T),
+        (kernels, "_onednn_linear", lambda inputs, weight, *_: 1.1 * inputs @ weight.T),
         (kernels._FrozenProduct, "backward", lambda context, gradient: (None, None, None)),
     ],
     ids=["raises", "wrong result", "wrong gradient"],

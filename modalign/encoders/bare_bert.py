@@ -4,7 +4,7 @@ It takes the very steps that the transformers model takes, so the tokens are equ
 """
 
 import json
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import Any
 
 import torch
@@ -14,20 +14,25 @@ from tokenizers import Tokenizer, normalizers
 from torch import Tensor
 
 from modalign.encoders.hub import Checkpoint
+from modalign.encoders.int8 import BLOCK, Int8Product, uses_int8
 from modalign.encoders.loading import EncoderSpec
 from modalign.encoders.text import TokenizingEncoder
 from modalign.encoders.tokens import Tokens
+from modalign.hardware import compute_dtype
 from modalign.kernels import MIN_ROWS, attend_unmasked
 
+CPU = torch.device("cpu")
 # A spec records any prompt, pooling or layer that makes an encoder more than its transformer.
 PLAIN_OPTIONS: tuple[dict[str, Any], ...] = ({}, {"sentence_modules": False})
 
 
-def bare_bert_for(spec: EncoderSpec, text: str, dtype: torch.dtype) -> "BareBert | None":
-    """The encoder that `spec` names, if it is a plain BERT and `text` is short and ASCII."""
-    if not (spec.revision and spec.options in PLAIN_OPTIONS and text.isascii()):
+def bare_bert_for(spec: EncoderSpec, text: str, precision: str) -> "BareBert | None":
+    """The encoder that `spec` names, on the CPU, if it is a plain BERT and `text` is short and ASCII."""
+    options = dict(spec.options)
+    int8 = uses_int8(spec.name, precision, CPU, options.pop("int8", None))
+    if not (spec.revision and options in PLAIN_OPTIONS and text.isascii()):
         return None
-    encoder = _open(spec.name, spec.revision, dtype)
+    encoder = _open(spec.name, spec.revision, torch.int8 if int8 else compute_dtype(precision, CPU))
     return encoder if encoder and len(encoder.tokenize([text])[0]) <= encoder.max_length else None
 
 
@@ -65,8 +70,11 @@ class BareBert(TokenizingEncoder):
             tokenizing.get("model_max_length") or MIN_ROWS,
             checkpoint.settings("sentence_bert_config.json").get("max_seq_length") or MIN_ROWS,
         )
-        self.dtype = dtype
+        self.dtype = torch.float32 if dtype == torch.int8 else dtype
         self.weights = load_file(checkpoint.folder / "model.safetensors")
+        self.int8_product = (
+            cache(lambda name: Int8Product(*self._affine(name))) if dtype == torch.int8 else None
+        )
         self.forward(*Tokens.unmasked(torch.zeros(1, 1, dtype=torch.long)))  # Are all weights there?
 
     def tokenize(self, texts: list[str]) -> list[list[int]]:
@@ -97,6 +105,8 @@ class BareBert(TokenizingEncoder):
         return self._norm(name, self._linear(f"{name}.dense", hidden) + residual)
 
     def _linear(self, name: str, values: Tensor) -> Tensor:
+        if self.int8_product and values.shape[-1] % BLOCK == 0:
+            return self.int8_product(name)(values)
         return F.linear(values, *self._affine(name))
 
     def _norm(self, name: str, values: Tensor) -> Tensor:

@@ -13,6 +13,7 @@ from modalign.encoders.batching import as_list, batch_runner, length_buckets, pr
 from modalign.encoders.contract import example_inputs
 from modalign.encoders.tokens import SEQUENCE, TEXT, Layout, Tokens, square_layout
 from modalign.errors import ModalignError
+from modalign.hardware import reuse_freed_memory
 from modalign.registry import Registry
 
 GPU_BATCH_FACTOR = 32
@@ -114,6 +115,7 @@ class Encoder(nn.Module):
 
     def stream(self, raws: Sequence[Any], *, precompute: bool = False) -> Iterator[list[Tensor]]:
         """Yield each input's real tokens [N, D], in order, a chunk at a time."""
+        reuse_freed_memory()
         run = self.precompute if precompute else self
         device = self.device
         scale = 1 if device.type == "cpu" else GPU_BATCH_FACTOR

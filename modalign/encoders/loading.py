@@ -15,8 +15,8 @@ from modalign.errors import ModalignError
 from modalign.hardware import choose_device, compute_dtype
 
 VERSION_1_OPTIONS: dict[str, dict[str, Any]] = {
-    "image": {"crop": True},
-    "text": {"sentence_modules": False},
+    "image": {"crop": True, "int8": False},
+    "text": {"sentence_modules": False, "int8": False},
     "audio": {"repeat_class_tokens": True},
 }
 

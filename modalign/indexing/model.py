@@ -112,7 +112,7 @@ def embed_queries(
     """Their embeddings and, for the re-ranker, each one's tokens."""
     bare = None
     if modality == "text" and len(queries) == 1 and "text" not in model.towers and model.device.type == "cpu":
-        bare = bare_bert_for(model.spec.encoders["text"], queries[0], model.dtype)
+        bare = bare_bert_for(model.spec.encoders["text"], queries[0], model.precision)
     for query in queries if modality == "text" and not bare else ():
         check_readable(model.encoder("text"), query, "the query")
     vectors, tokens = model.embed({modality: queries}, rule == "reranked", bare)

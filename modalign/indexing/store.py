@@ -66,8 +66,9 @@ def write_manifest(index: Path, manifest: Manifest) -> None:
 
 
 def _from_version_1(content: dict[str, Any]) -> dict[str, Any]:
-    """A zero-shot model cropped its pictures then. A trained one has its own options, and ignores these."""
-    return {**content, "model": {**content["model"], "encoder_options": {"image": {"crop": True}}}}
+    """A zero-shot model cropped then, and had no int8. A trained one has options of its own."""
+    options = {"image": {"crop": True, "int8": False}, "text": {"int8": False}}
+    return {**content, "model": {**content["model"], "encoder_options": options}}
 
 
 def array_path(index: Path, name: str, array_id: str) -> Path:

@@ -1,9 +1,9 @@
 """The ways in which a user who cares about speed would run a plain encoder."""
 
 import copy
-import importlib.util
 import os
 from collections.abc import Callable, Sequence
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -28,19 +28,20 @@ def by_torch(model: nn.Module, setup: Setup, compiled: bool = False) -> Runtime:
 
 
 def by_exported_graph(
-    model: nn.Module, example: Sequence[Tensor], axes: int, setup: Setup
+    model: nn.Module, sample: Sequence[Tensor], folder: Path, dtype: torch.dtype
 ) -> dict[str, Runtime]:
-    """For the CPU, with a core for each batch. The first `axes` of each input may vary in size."""
-    # Neither runtime heeds a limit on the instruction set.
-    if setup.device.type != "cpu" or "ATEN_CPU_CAPABILITY" in os.environ:
+    """For the CPU, with a core for each batch. `sample` is a real batch: pixels, or ids and their mask."""
+    if "ATEN_CPU_CAPABILITY" in os.environ:  # Neither runtime heeds a limit on the instruction set.
         return {}
-    graph, varying = setup.folder / "model.onnx", dict.fromkeys(range(axes), torch.export.Dim.DYNAMIC)
-    torch.onnx.export(
-        model.eval(), tuple(example), graph, dynamic_shapes=[varying] * len(example), verbose=False
-    )
-    runtimes = {"OpenVINO": _by_openvino(graph, setup)} if importlib.util.find_spec("openvino") else {}
-    runtimes["ONNX Runtime"] = _by_onnx_runtime(graph)
+    graph, varying = folder / "model.onnx", dict.fromkeys(range(len(sample)), torch.export.Dim.DYNAMIC)
+    example = tuple(each[:3] for each in sample)
+    torch.onnx.export(model.eval(), example, graph, dynamic_shapes=[varying] * len(sample), verbose=False)
+    runtimes = {"ONNX Runtime": _by_onnx_runtime(graph)}
     runtimes["ONNX Runtime, int8"] = _by_onnx_runtime(_quantized(graph))
+    if find_spec("openvino"):
+        runtimes["OpenVINO"] = _by_openvino(graph, dtype)
+    if find_spec("openvino") and find_spec("nncf"):
+        runtimes["OpenVINO, int8"] = _by_openvino(_calibrated(graph, sample), dtype)
     return runtimes
 
 
@@ -66,10 +67,22 @@ def _quantized(graph: Path) -> Path:
     return target
 
 
-def _by_openvino(graph: Path, setup: Setup) -> Runtime:
+def _calibrated(graph: Path, sample: Sequence[Tensor]) -> Any:
+    """NNCF's recipe for transformers, which includes SmoothQuant."""
+    import nncf
     import openvino
 
-    precision = "bf16" if setup.dtype == torch.bfloat16 else "f32"
+    rows = [[each[row : row + 1].numpy() for each in sample] for row in range(len(sample[0]))]
+    model = openvino.Core().read_model(graph)
+    return nncf.quantize(
+        model, nncf.Dataset(rows), model_type=nncf.ModelType.TRANSFORMER, subset_size=len(rows)
+    )
+
+
+def _by_openvino(graph: Any, dtype: torch.dtype) -> Runtime:
+    import openvino
+
+    precision = "bf16" if dtype == torch.bfloat16 else "f32"
     options: dict[str, Any] = {"NUM_STREAMS": torch.get_num_threads(), "INFERENCE_PRECISION_HINT": precision}
     model = openvino.Core().compile_model(graph, "CPU", options)
     idle: list[Any] = [model.create_infer_request() for _ in range(torch.get_num_threads())]

@@ -19,11 +19,11 @@ def opened(kind, precision="float32", **options):
     return encoder, describe_encoder(encoder, "", options)
 
 
-@pytest.mark.parametrize("precision", ["float32", "bfloat16"])
-def test_its_tokens_are_those_of_transformers_to_the_last_bit(precision):
-    encoder, spec = opened("plain-bert", precision)
+@pytest.mark.parametrize(("precision", "int8"), [("float32", True), ("bfloat16", False), ("auto", True)])
+def test_its_tokens_are_those_of_transformers_to_the_last_bit(precision, int8):
+    encoder, spec = opened("plain-bert", precision, int8=int8)
     for text in TEXTS:
-        bare = bare_bert_for(spec, text, getattr(torch, precision))
+        bare = bare_bert_for(spec, text, precision)
         assert torch.equal(bare.encode(text).values, encoder.encode(text).values)
 
 
@@ -31,9 +31,9 @@ def test_anything_else_is_left_to_transformers():
     _, spec = opened("plain-bert")
     others = [opened("bert")[1], opened("roberta")[1], opened("plain-bert", prefix="query: ")[1]]
     for other in [*others, replace(spec, revision=None)]:
-        assert bare_bert_for(other, "a dog", torch.float32) is None
+        assert bare_bert_for(other, "a dog", "float32") is None
     for text in ("ein Bär", "dog " * 70):
-        assert bare_bert_for(spec, text, torch.float32) is None
+        assert bare_bert_for(spec, text, "float32") is None
 
 
 def test_a_cold_search_imports_no_transformers_and_finds_the_same(quick, scenes, tmp_path):

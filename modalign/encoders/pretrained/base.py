@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from modalign.encoders.base import Encoder
 from modalign.encoders.hub import Checkpoint, first_line
+from modalign.encoders.int8 import convert_to_int8, uses_int8
 from modalign.encoders.tokens import Tokens
 from modalign.errors import ModalignError, is_out_of_memory
 from modalign.hardware import compute_dtype
@@ -24,11 +25,14 @@ class PretrainedEncoder(Encoder):
             concatenated. By default, the model's last hidden state.
         final_norm: Put each chosen layer through the model's last normalisation, as DINOv2's
             own `get_intermediate_layers` does.
+        int8: Whether the precision `auto` is int8 on an x86 CPU. By default it is for the checkpoints
+            that were measured, where the processor has no bfloat16.
     """
 
     pretrained = True
     thread_safe = True
     trial_inputs = 1
+    float_layers = 1  # Under int8. In a flat picture, the first layer's inputs differ only slightly.
 
     def __init__(
         self,
@@ -39,15 +43,20 @@ class PretrainedEncoder(Encoder):
         *,
         layer: int | Sequence[int] | None = None,
         final_norm: bool = False,
+        int8: bool | None = None,
     ) -> None:
         super().__init__()
+        if not isinstance(int8, bool | None):
+            raise ModalignError(f"int8 must be true or false, not {int8!r}.")
+        int8 = frozen and uses_int8(checkpoint.name, precision, device, int8)
         self.checkpoint = checkpoint
         self.precision = precision
         self.layers = _as_indices(layer)
         self.final_norm = final_norm and bool(self.layers)
         self.aligned = self.aligned and not self.layers
+        dtype = compute_dtype(precision if frozen and not int8 else "float32", device)
         try:
-            self.model = self.load_model(compute_dtype(precision if frozen else "float32", device))
+            self.model = self.load_model(dtype)
             # Only tokens are used, and a pooler's weights may have been left random.
             if any(name.startswith("pooler.") for name, _ in self.model.named_parameters()):
                 self.model.pooler = nn.Identity()
@@ -61,6 +70,14 @@ class PretrainedEncoder(Encoder):
             raise unusable(checkpoint, f"{type(error).__name__}: {first_line(error)}") from error
         self.width = tokens.values.shape[-1]
         accelerate(self.model, lambda: self.forward(*batch).rows(), tokens.rows())
+        self._has_int8_layers = int8 and convert_to_int8(self.model, self.float_layers)
+
+    @property
+    def number_format(self) -> str:
+        """`int8`, `bfloat16` or `float32`: what it computes in, where it now is."""
+        on_cpu_in_float32 = self.device.type == "cpu" and self.model.dtype == torch.float32
+        in_int8 = self._has_int8_layers and on_cpu_in_float32 and not self.trainable
+        return "int8" if in_int8 else str(self.model.dtype).removeprefix("torch.")
 
     def load_model(self, dtype: torch.dtype) -> Any:
         """Load the model and its preprocessing."""
@@ -111,7 +128,7 @@ class PretrainedEncoder(Encoder):
             "encoder": self.checkpoint.name,
             "revision": self.checkpoint.revision,
             "modality": self.modality,
-            "precision": str(self.model.dtype).removeprefix("torch."),
+            "precision": self.number_format,
             "trainable": self.trainable,
             **self.preprocessing(),
             **only_set(layer=self.layers, final_norm=self.final_norm),

@@ -33,6 +33,7 @@ class PretrainedText(PretrainedEncoder, TokenizingEncoder):
     """
 
     trial_inputs = 2
+    float_layers = 0
     reads_padding = False
 
     def __init__(
