@@ -5,6 +5,7 @@ import platform
 import re
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -53,6 +54,13 @@ def _has_native_bfloat16(device: torch.device) -> bool:
 def autocast(device: torch.device, dtype: torch.dtype) -> torch.autocast:
     """Mixed precision for modules that keep float32 weights; float32 turns it off."""
     return torch.autocast(device.type, dtype=torch.bfloat16, enabled=dtype == torch.bfloat16)
+
+
+def upload(values: Any, device: torch.device) -> torch.Tensor:
+    """A list, an array or a CPU tensor, on `device`. A plain copy would wait for all of a GPU's queue."""
+    tensor = values if isinstance(values, torch.Tensor) else torch.as_tensor(values)
+    pinned = tensor.contiguous().pin_memory() if device.type == "cuda" and tensor.is_cpu else tensor
+    return pinned.to(device, non_blocking=tensor.is_cpu)
 
 
 @cache

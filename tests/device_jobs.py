@@ -1,6 +1,7 @@
 """Each job of the product on the device that TEST_DEVICE names. `tests/test_devices.py` runs this file."""
 
 import os
+from contextlib import contextmanager
 
 import pytest
 import torch
@@ -46,14 +47,39 @@ def test_retrieval(settings, scenes, tmp_path):
     assert len(index.search("red", 3, rule="reranked")) == 3
 
 
-@pytest.mark.skipif(DEVICE != "mock", reason="the mock device counts the reads")
+@contextmanager
+def forbidding_waits():
+    if DEVICE == "mock":
+        mock_accelerator.waits.clear()
+        yield
+        assert mock_accelerator.waits == []
+        return
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
+@pytest.mark.parametrize("objective", ["retrieval", "caption", "answer"])
 @pytest.mark.parametrize("fusion", ["converter", "perceiver"])
-def test_a_retrieval_step_reads_nothing_back_from_the_device(quick, fusion):
-    gradients = Gradients(*before_stage(experiment_for(quick, **frozen_towers(), device=DEVICE), fusion))
-    mock_accelerator.waits.clear()
-    loss = gradients.compute(torch.arange(32), 0)
-    assert mock_accelerator.waits == []
-    assert loss.item() > 0 and mock_accelerator.waits
+def test_a_step_never_waits_for_the_device(quick, tmp_path, objective, fusion):
+    settings = {**quick, **frozen_towers(), "language_model": str(tiny_checkpoint("llama")), "device": DEVICE}
+    if objective == "answer":
+        settings["data"] = generate_scenes(tmp_path / "data", "scenes-questions", train=16, val=4, test=4)
+    gradients = Gradients(*before_stage(experiment_for(settings, objective=objective), fusion))
+    gradients.compute(torch.arange(8), 0)  # The first step probes the language model.
+    with forbidding_waits():
+        loss = gradients.compute(torch.arange(8, 16), 1)
+    assert loss.item() > 0
+
+
+def test_reads_and_plain_copies_count_as_waits():
+    ones = torch.ones(2, device=DEVICE)
+    uploads = (lambda: torch.tensor([1], device=DEVICE), lambda: torch.ones(2).to(DEVICE), lambda: ones[[0]])
+    for wait in (ones.tolist, ones.cpu, ones.sum().item, lambda: ones[ones > 0], *uploads):
+        with pytest.raises((AssertionError, RuntimeError)), forbidding_waits():
+            wait()
 
 
 def test_captions_with_a_resume(settings, scenes, monkeypatch):

@@ -45,6 +45,14 @@ def compute(operation, *args, **kwargs):
                 raise RuntimeError(f"{operation} got tensors on two devices, mock and cpu.")
     if operation.overloadpacket in READ_BY_HOST or (kwargs.get("device") or DEVICE).type == "cpu":
         waits.append(operation)
+    if (
+        operation is aten.copy_.default
+        and args[1].is_cpu
+        and not any([*args[2:], kwargs.get("non_blocking")])
+    ):
+        waits.append("a blocking upload")
+    if operation.overloadpacket in TAKE_CPU_INDICES:
+        waits.extend("an index" for at in args[1] if at is not None and (at.is_cpu or at.dtype == torch.bool))
     given = {id(unwrap(leaf)): leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)}
     result = operation(*tree_map(unwrap, args), **tree_map(unwrap, kwargs))
     if (kwargs.get("device") or DEVICE).type == "cpu":
@@ -62,6 +70,8 @@ def unwrap(value):
 
 
 def copy_from(source, target, non_blocking=False):
+    if not non_blocking:
+        waits.append("a blocking copy")
     unwrap(target).copy_(unwrap(source))
     return target
 

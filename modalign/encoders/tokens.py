@@ -12,6 +12,8 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from modalign.hardware import upload
+
 
 @dataclass(frozen=True)
 class Layout:
@@ -68,9 +70,9 @@ class Tokens:
         # Not pad_sequence: its backward copies the whole batch once for each row.
         values = torch.cat(list(rows))
         if not mask.all():
-            places = mask.flatten().nonzero()[:, 0].to(values.device)
+            places = upload(mask.flatten().nonzero()[:, 0], values.device)
             values = values.new_zeros(mask.numel(), *values.shape[1:]).index_copy_(0, places, values)
-        return cls(values.unflatten(0, mask.shape), mask.to(values.device), layout)
+        return cls(values.unflatten(0, mask.shape), upload(mask, values.device), layout)
 
     @classmethod
     def join(cls, parts: Sequence["Tokens"]) -> "Tokens":
@@ -81,10 +83,13 @@ class Tokens:
 
     def rows(self) -> list[Tensor]:
         """Each item's real tokens."""
-        return list(self.values[self.mask].split(self.mask.sum(1).tolist()))
+        mask = self.mask.cpu()
+        places = upload(mask.flatten().nonzero()[:, 0], self.values.device)
+        return list(self.values.flatten(0, 1).index_select(0, places).split(mask.sum(1).tolist()))
 
     def to(self, device: torch.device | str) -> "Tokens":
-        return Tokens(self.values.to(device), self.mask.to(device), self.layout)
+        device = torch.device(device)
+        return Tokens(upload(self.values, device), upload(self.mask, device), self.layout)
 
     def with_values(self, values: Tensor) -> "Tokens":
         """The same places, holding other values."""

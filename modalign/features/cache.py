@@ -20,6 +20,7 @@ from modalign.datasets.media import Media
 from modalign.encoders import Encoder, Tokens
 from modalign.errors import ModalignError
 from modalign.features.store import FeatureStore, features_root, size_in_words
+from modalign.hardware import upload
 from modalign.progress import note, progress
 
 PREPROCESSING_VERSION = 1  # Raise this when decoding or `prepare` changes what an encoder is fed.
@@ -56,9 +57,9 @@ class Features:
             device=self.table.device,
             pin_memory=self.table.is_cpu and device.type == "cuda",
         )
-        torch.index_select(self.table, 0, rows.to(self.table.device, non_blocking=True), out=values)
-        values = values.to(device, non_blocking=True).unflatten(0, (len(lengths), -1))
-        return Tokens(values, (places < lengths).to(device, non_blocking=True))
+        torch.index_select(self.table, 0, upload(rows, self.table.device), out=values)
+        values = upload(values, device).unflatten(0, (len(lengths), -1))
+        return Tokens(values, upload(places < lengths, device))
 
     def resident_on(self, device: torch.device) -> "Features":
         """A copy on the GPU, if that leaves most of its free memory to training."""

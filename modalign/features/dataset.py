@@ -13,6 +13,7 @@ from modalign.encoders import Encoder, Layout, Tokens
 from modalign.encoders.batching import length_buckets
 from modalign.features.cache import Features, cached_features, temporary_features
 from modalign.features.store import features_root
+from modalign.hardware import upload
 
 JOINT = "joint"  # All of an item's modalities, fused. Any other view is one modality's name.
 CHUNK_TOKENS = {"cpu": 2**14, "cuda": 2**18}  # On a CPU, small enough for the allocator to reuse buffers.
@@ -71,7 +72,7 @@ class CaptionBatch(NamedTuple):
 def in_order(run: Callable[[Chunk], Tensor], chunks: Iterable[Chunk]) -> Tensor:
     """The rows that `run` gives for each chunk, in the order of the batch."""
     places, rows = zip(*((chunk.places, run(chunk)) for chunk in chunks), strict=True)
-    return torch.cat(rows)[torch.cat(places).argsort().to(rows[0].device, non_blocking=True)]
+    return torch.cat(rows)[upload(torch.cat(places).argsort(), rows[0].device)]
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,7 @@ from modalign.encoders.layers import masked_softmax, sinusoidal, sinusoidal_grid
 from modalign.errors import ModalignError
 from modalign.fusion.base import Fusion, register_fusion
 from modalign.fusion.regions import Skip, average_regions, share_budget, shrink_grid
+from modalign.hardware import upload
 
 POSITION_WIDTH = 30
 TAG_WIDTH = POSITION_WIDTH + 2
@@ -182,5 +183,5 @@ def _tag(tokens: Tokens) -> Tokens:
     else:
         positions = sinusoidal(count, POSITION_WIDTH)
     flag = CLASS_FLAG * (torch.arange(count)[:, None] < min(layout.leading, 1))
-    tags = torch.cat([positions, flag, torch.ones(count, 1)], 1).to(values, non_blocking=True)
+    tags = upload(torch.cat([positions, flag, torch.ones(count, 1)], 1), values.device).to(values.dtype)
     return Tokens(torch.cat([values, tags.expand(values.shape[0], -1, -1)], -1), tokens.mask)

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from modalign.encoders import Layout, Tokens
 from modalign.fusion.base import Fusion
+from modalign.hardware import upload
 
 CLASS_TOKEN_GAIN = 4.0
 
@@ -31,7 +32,7 @@ def average_regions(tokens: Tokens, budget: int, parts: int = 1) -> Tokens:
     cells = budget - keeps_class_token
     mask = tokens.mask[:, layout.leading :]
     if layout.grid:
-        members = _grid_regions(*layout.grid, cells, parts).to(mask.device, non_blocking=True) & mask[:, None]
+        members = upload(_grid_regions(*layout.grid, cells, parts), mask.device) & mask[:, None]
     else:  # Stretches divide each item's own real tokens, so padding never moves them.
         places, lengths = mask.cumsum(1)[:, None] - 1, mask.sum(1)[:, None, None]
         members = _spans(places, lengths, cells * parts) & mask[:, None]
@@ -64,7 +65,7 @@ def shrink_grid(tokens: Tokens, side: int) -> Tokens:
         return tokens
     rows, columns = (min(length, side) for length in layout.grid)
     leading = layout.leading
-    members = _tiles(*layout.grid, rows, columns).to(tokens.mask.device) & tokens.mask[:, None, leading:]
+    members = upload(_tiles(*layout.grid, rows, columns), tokens.mask.device) & tokens.mask[:, None, leading:]
     means = _means(members, tokens)
     return Tokens(
         torch.cat([tokens.values[:, :leading].to(means.dtype), means], 1),

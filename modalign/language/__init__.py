@@ -2,7 +2,8 @@
 
 from modalign.language.generation import Candidate
 from modalign.language.loading import load_language_model
-from modalign.language.model import LanguageModel, PromptInputs
+from modalign.language.model import LanguageModel
 from modalign.language.prompts import Turn
+from modalign.language.runner import PromptInputs
 
 __all__ = ["Candidate", "LanguageModel", "PromptInputs", "Turn", "load_language_model"]

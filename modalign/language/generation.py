@@ -110,12 +110,8 @@ class _Search:
     """One item's beams, under transformers' rules with `early_stopping=False`."""
 
     def __init__(self, stops: Collection[int], beams: int, max_length: int, length_penalty: float) -> None:
-        self.stops, self.beams, self.max_length, self.length_penalty = (
-            stops,
-            beams,
-            max_length,
-            length_penalty,
-        )
+        self.stops, self.beams = stops, beams
+        self.max_length, self.length_penalty = max_length, length_penalty
         self.running = [Beam([], 0.0)]
         self.parents: list[int] = []
         self.finished: list[Beam] = []

@@ -1,7 +1,7 @@
 """The Llama family's forward pass, written out for speed on a CPU.
 
 It computes what transformers and peft compute, from copies of the frozen weights that are joined (query,
-key and value; gate and up), scaled by the norm before them, and laid out for oneDNN. `LanguageModel` uses
+key and value; gate and up), scaled by the norm before them, and laid out for oneDNN. `Runner` uses
 it only after holding it against the model itself.
 
 T tokens in all, R rows of length L, H query heads, G key-value heads of width E.

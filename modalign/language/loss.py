@@ -20,6 +20,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from modalign.hardware import upload
 from modalign.language.llama import Llama
 from modalign.language.prompts import Example, pad, padding_mask
 
@@ -84,7 +85,7 @@ def shared_encoder_loss(model: Any, embed: Embed, groups: Groups) -> Tensor:
     """For an encoder-decoder: encode each prompt once, whatever its number of replies."""
     examples = list(chain.from_iterable(groups))
     places: dict[tuple[int, ...], int] = {}
-    owners = [places.setdefault(tuple(example.prompt), len(places)) for example in examples]
+    owners = upload([places.setdefault(tuple(each.prompt), len(places)) for each in examples], model.device)
     prompts, replies = list(map(list, places)), [example.targets for example in examples]
     embeddings, mask = embed(pad(prompts, model.device)), padding_mask(prompts, model.device)
     encoded = model.get_encoder()(inputs_embeds=embeddings, attention_mask=mask)
@@ -196,8 +197,8 @@ def attention_bias(visible: Tensor, dtype: torch.dtype) -> Tensor:
 
 def _packed_bias(rows: Sequence[Row], like: Tensor) -> Tensor:
     length = max(len(row.ids) for row in rows)
-    visible = torch.from_numpy(np.stack([row.visibility(length) for row in rows]))
-    return attention_bias(visible.to(like.device), like.dtype)
+    visible = np.stack([row.visibility(length) for row in rows])
+    return attention_bias(upload(visible, like.device), like.dtype)
 
 
 def _targets(rows: Sequence[Row], starts: Sequence[int]) -> list[Target]:
@@ -216,7 +217,7 @@ def _loss_at(targets: list[Target], logits_at: Callable[[Tensor], Tensor], devic
     slots, ids, examples = np.array(targets).T
     wanted, logit_rows = np.unique(slots, return_inverse=True)
     pairs, pair_of_target = np.unique(np.stack([logit_rows, ids]), axis=1, return_inverse=True)
-    on_device = partial(torch.as_tensor, device=device)
+    on_device = partial(upload, device=device)
     losses = cross_entropy(logits_at(on_device(wanted)), *on_device(pairs))[on_device(pair_of_target.ravel())]
     return losses.new_zeros(examples.max() + 1).index_add(0, on_device(examples), losses)
 

@@ -1,45 +1,26 @@
 """A language model behind a prefix of fused tokens: the loss on its replies, and their generation."""
 
 import heapq
-import math
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from collections.abc import Sequence
 from difflib import get_close_matches
-from functools import partial
-from itertools import chain
 from pathlib import Path
-from typing import Any, NamedTuple, Self, TypedDict
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
-from torch.utils.checkpoint import checkpoint
 
 from modalign.encoders.tokens import Tokens
 from modalign.errors import BadArgument, ModalignError
-from modalign.kernels import weight_state
-from modalign.language import probes
 from modalign.language.adapters import Adapters
-from modalign.language.generation import Beam, Candidate, Decoder, TransformersDecoder, beam_search
-from modalign.language.llama import MAX_WEIGHT_BYTES, Llama, LlamaDecoder
-from modalign.language.loss import Groups, llama_loss, pack, packed_loss, plain_loss, shared_encoder_loss
-from modalign.language.prompts import Example, PromptTokenizer, Template, Turn, pad, padding_mask, prefix_ids
+from modalign.language.generation import Candidate
+from modalign.language.prompts import Example, PromptTokenizer, Template, Turn, prefix_ids
+from modalign.language.runner import PromptInputs, Runner
 from modalign.progress import note
-from modalign.settings import MAX_LENGTH_PENALTY
 
 MAX_CAPTION_TOKENS = 128
 MAX_CONVERSATION_TOKENS = 2_048
 DEFAULT_NEW_TOKENS = 32
-DECODING_BATCH_TOKENS = 8_192  # Prompts and beams. It bounds the key-value cache.
-CONTEXT_FIELDS = ("max_position_embeddings", "max_seq_len")
-WINDOW_FIELDS = ("sliding_window", "window_size", "attention_chunk_size")
-
-
-class PromptInputs(TypedDict):
-    """Keyword arguments for a transformers model, or for its `generate`."""
-
-    inputs_embeds: Tensor  # [B, L, D]
-    attention_mask: Tensor  # [B, L]
 
 
 class Cuts(NamedTuple):
@@ -53,8 +34,8 @@ class LanguageModel(nn.Module):
     """Reads a prefix of fused tokens inside a prompt. Made by `load_language_model`.
 
     `model` is the transformers model, `width` its embedding width, and `embedding_scale` the root
-    mean square of its input embeddings' entries, which a prefix should match. A model that `is_large`
-    saves memory at some cost in time.
+    mean square of its input embeddings' entries, which a prefix should match. This class turns texts
+    into ids and back, and its `runner` computes on them.
     """
 
     def __init__(
@@ -76,14 +57,8 @@ class LanguageModel(nn.Module):
         self.embedding_scale = embedding_scale
         self.trainable = trainable
         self.pretrained = not trainable
-        self.is_large = sum(weight.nbytes for weight in model.parameters()) > MAX_WEIGHT_BYTES
         self._settings = settings
-        self._context = _smallest_limit(model.config, CONTEXT_FIELDS)
-        # A packed mask replaces a model's sliding window, which is harmless only in rows that fit inside it.
-        self._max_row_length = _smallest_limit(model.config, CONTEXT_FIELDS + WINDOW_FIELDS)
         self._noted_cuts = False
-        self._proven: dict[str, bool] = {}
-        self._llama: tuple[object, Llama] | None = None
         # `generate` fills whatever it is not told from here, so drop the checkpoint's sampling and penalties.
         model.generation_config = GenerationConfig(
             eos_token_id=self.tokenizer.stops,
@@ -91,21 +66,17 @@ class LanguageModel(nn.Module):
             decoder_start_token_id=model.generation_config.decoder_start_token_id,
         )
         self.adapters = Adapters(model, settings) if settings.get("lora_rank") else None
+        self.runner = Runner(model, self.tokenizer, self.adapters, settings, trainable)
+        self._context = self.runner.context
         self.train(trainable)
 
     def settings(self) -> dict[str, Any]:
         """What `load_language_model(..., settings=...)` needs to build this model again, as JSON."""
         return dict(self._settings)
 
-    def __getstate__(self) -> dict[str, Any]:
-        # oneDNN's weights cannot be copied or pickled, and are built again when they are needed.
-        return {**super().__getstate__(), "_llama": None}
-
     def train(self, mode: bool = True) -> Self:
-        super().train(mode and self.trainable)
-        if self.adapters:
-            self.training = mode
-            self.adapters.train(mode)
+        self.runner.train(mode)
+        self.training = self.runner.training
         return self
 
     # Captions
@@ -121,7 +92,7 @@ class LanguageModel(nn.Module):
 
         Only the captions' tokens and end tokens count. Equal to `plain_caption_loss`, but faster.
         """
-        return self._loss(prefix, self._caption_examples(prefix, modalities, captions, prompt))
+        return self.runner.loss(prefix, self._caption_examples(prefix, modalities, captions, prompt))
 
     def plain_caption_loss(
         self,
@@ -131,7 +102,9 @@ class LanguageModel(nn.Module):
         prompt: str | None = None,
     ) -> tuple[Tensor, Tensor]:
         """The reference for `caption_loss`: one padded row a caption, and logits everywhere."""
-        return self._loss(prefix, self._caption_examples(prefix, modalities, captions, prompt), plain=True)
+        return self.runner.loss(
+            prefix, self._caption_examples(prefix, modalities, captions, prompt), plain=True
+        )
 
     def generate(
         self,
@@ -144,7 +117,7 @@ class LanguageModel(nn.Module):
     ) -> list[str]:
         """Prefix [B, N, D] in, one line an item out: greedy, or by beam search."""
         prompts = self._splice(self.tokenizer.template(modalities, prompt), prefix, max_new_tokens)
-        replies = self._write(prefix, prompts, beams, max_new_tokens, length_penalty)
+        replies = self.runner.write(prefix, prompts, beams, max_new_tokens, length_penalty)
         return [self.tokenizer.decode(ids) for ids in replies]
 
     @torch.no_grad()
@@ -163,13 +136,7 @@ class LanguageModel(nn.Module):
         and rank by `Candidate.score` with each.
         """
         prompts = self._splice(self.tokenizer.template(modalities, prompt), prefix, max_new_tokens)
-        found = self._search(prefix, prompts, beams, max_new_tokens, length_penalty)
-        if found is None:
-            found = []
-            replies = self._generate(prefix, prompts, beams, max_new_tokens, length_penalty, beams)
-            for ids, rows in zip(prompts, replies, strict=True):
-                losses, _ = self._loss(prefix, [[Example.of(ids, row)] for row in rows])
-                found.append(list(map(Beam, rows, (-losses).tolist())))
+        found = self.runner.finished_beams(prefix, prompts, beams, max_new_tokens, length_penalty)
         return [
             [Candidate(self.tokenizer.decode(ids), score, len(ids)) for ids, score in row] for row in found
         ]
@@ -202,7 +169,7 @@ class LanguageModel(nn.Module):
         Padding is on the left for a decoder, which continues the row, and on the right for an encoder.
         """
         template = self.tokenizer.template(modalities, prompt)
-        return self._prompt_inputs(prefix, self._splice(template, prefix, new_tokens=1))
+        return self.runner.prompt_inputs(prefix, self._splice(template, prefix, new_tokens=1))
 
     # Conversations
 
@@ -220,7 +187,7 @@ class LanguageModel(nn.Module):
                 f"Cut the end off {cuts.conversations} of a batch's {len(items)} conversations, for being "
                 f"longer than {self._conversation_limit} tokens; {cuts.with_media} of them lost media."
             )
-        return self._loss(prefix, items)
+        return self.runner.loss(prefix, items)
 
     def check_conversations(
         self, conversations: Sequence[Sequence[Turn]], media_tokens: Sequence[int]
@@ -249,7 +216,7 @@ class LanguageModel(nn.Module):
     ) -> PromptInputs:
         """What `reply` gives the model, ready for the assistant's next turn."""
         media = self._media_ids(prefix)
-        return self._prompt_inputs(
+        return self.runner.prompt_inputs(
             prefix, [self.tokenizer.render(turns, media)[-1].ids for turns in conversations]
         )
 
@@ -280,7 +247,7 @@ class LanguageModel(nn.Module):
                 )
         if options.get("streamer") is not None and (len(prompts) > 1 or beams > 1):
             raise ModalignError("A streamer takes one conversation and one beam.")
-        replies = self._write(prefix, prompts, beams, max_new_tokens, length_penalty, **options)
+        replies = self.runner.write(prefix, prompts, beams, max_new_tokens, length_penalty, **options)
         return [self.tokenizer.decode_reply(ids) for ids in replies]
 
     # Adapters and words
@@ -303,7 +270,7 @@ class LanguageModel(nn.Module):
     @torch.no_grad()
     def word_embeddings(self, ids: Tensor | Sequence[int]) -> Tensor:
         """Token ids [W] in, float32 [W, D] out, as the model's first layer reads them."""
-        return self._embed(None, torch.as_tensor(ids, device=self.model.device)).float()
+        return self.runner.embed(None, torch.as_tensor(ids, device=self.model.device)).float()
 
     @torch.no_grad()
     def nearest_words(self, values: Tensor, count: int = 3) -> list[list[str]]:
@@ -327,51 +294,7 @@ class LanguageModel(nn.Module):
             raise ModalignError(f"{self._settings['name']} was loaded with no adapters.")
         return self.adapters
 
-    # From examples to the loss
-
-    def _loss(self, prefix: Tokens | None, items: Groups, plain: bool = False) -> tuple[Tensor, Tensor]:
-        """Each item's examples in; its summed loss and its number of targets out."""
-        by_medium: dict[int, list[tuple[int, Example]]] = {}
-        for item, examples in enumerate(items):
-            first_medium = next((id_ for id_ in examples[0].ids if id_ < 0), item)
-            by_medium.setdefault(first_medium, []).extend((item, example) for example in examples)
-        groups = [[example for _, example in group] for group in by_medium.values()]
-        with self._precision(), self._checkpointing():
-            losses = None if plain else self._fast_loss(prefix, groups)
-            if losses is None:
-                losses = plain_loss(self.model, partial(self._embed, prefix), groups)
-        owners = torch.tensor([item for item, _ in chain(*by_medium.values())], device=losses.device)
-        counts = [sum(sum(example.loss_mask) for example in examples) for examples in items]
-        return losses.new_zeros(len(items)).index_add(0, owners, losses), owners.new_tensor(counts)
-
-    def _fast_loss(self, prefix: Tokens | None, groups: Groups) -> Tensor | None:
-        """The loss by the fastest way that has proved exact on this model, if one has and the rows fit."""
-        embed = partial(self._embed, prefix)
-        if self.encoder_decoder:
-            exact = self._proves(
-                "shared encoder", probes.loss_is_exact, partial(shared_encoder_loss, self.model)
-            )
-            return shared_encoder_loss(self.model, embed, groups) if exact else None
-        llama = self._own_forward()
-        if llama and self._proves("llama loss", probes.packing_is_exact, partial(llama_loss, llama)):
-            rows = pack(groups, self.width, self._max_row_length, free_padding=True)
-            return llama_loss(llama, embed, rows) if rows else None
-        if self._proves("packed loss", probes.packing_is_exact, partial(packed_loss, self.model)):
-            rows = pack(groups, self.width, self._max_row_length)
-            return packed_loss(self.model, embed, rows) if rows else None
-        return None
-
-    def _embed(self, prefix: Tokens | None, ids: Tensor) -> Tensor:
-        """Ids of any shape in, their embeddings out. Ids below zero are tokens of the prefix."""
-        words = self.model.get_input_embeddings()(ids.clamp(min=0))
-        if scale := self._settings.get("input_scale"):
-            words = words * scale
-        if prefix is None:
-            return words
-        tokens = prefix.values.flatten(0, 1)
-        if not len(tokens):
-            return words
-        return torch.where(ids[..., None] < 0, tokens[(~ids).clamp(min=0)].to(words.dtype), words)
+    # From texts to examples
 
     def _caption_examples(
         self, prefix: Tokens, modalities: Sequence[str], captions: Sequence[Sequence[str]], prompt: str | None
@@ -423,151 +346,6 @@ class LanguageModel(nn.Module):
             self._noted_cuts = True
             note(f"{message} Later cuts are not reported.")
 
-    # From prompts to replies
-
-    @torch.no_grad()
-    def _write(
-        self,
-        prefix: Tokens | None,
-        prompts: Sequence[list[int]],
-        beams: int,
-        max_new_tokens: int,
-        length_penalty: float,
-        **options: Any,
-    ) -> list[list[int]]:
-        """The ids of the best reply to each prompt."""
-        request = prefix, prompts, beams, max_new_tokens, length_penalty
-        # Our search rounds differently in bfloat16, so a model stored without it keeps transformers' own.
-        own_search = not (options or self._settings.get("stock_search"))
-        if own_search and (found := self._search(*request)) is not None:
-            return [finished[0].ids for finished in found]
-        return [rows[0] for rows in self._generate(*request, 1, **options)]
-
-    def _search(
-        self, prefix: Tokens | None, prompts: Sequence[list[int]], beams: int, limit: int, penalty: float
-    ) -> list[list[Beam]] | None:
-        """Each prompt's finished beams by our own search, if that has proved exact and the rows fit."""
-        _check_search(beams, limit, penalty)
-        capacity = max(map(len, prompts), default=0) + beams * limit
-        new_decoder = self._decoder_factory()
-        if new_decoder is None or capacity > self._max_row_length:
-            return None
-        embed, stops, size = (
-            partial(self._embed, prefix),
-            self.tokenizer.stops,
-            DECODING_BATCH_TOKENS // capacity + 1,
-        )
-        found = []
-        with self._precision(), self._without_dropout():
-            for start in range(0, len(prompts), size):
-                batch = prompts[start : start + size]
-                decoder = new_decoder(len(batch), capacity)
-                found += beam_search(decoder, embed, batch, stops, beams, limit, penalty, self.model.device)
-        return found
-
-    def _decoder_factory(self) -> Callable[[int, int], Decoder] | None:
-        """What makes the fastest proven decoder, from a number of rows and their greatest length."""
-        if self.encoder_decoder:
-            return None
-        llama = self._own_forward()
-        if llama and self._proves("llama decoder", probes.decoder_is_exact, partial(LlamaDecoder, llama)):
-            return partial(LlamaDecoder, llama)
-
-        def general(_rows: int, _capacity: int) -> Decoder:
-            return TransformersDecoder(self.model)
-
-        return general if self._proves("decoder", probes.decoder_is_exact, general) else None
-
-    def _generate(
-        self,
-        prefix: Tokens | None,
-        prompts: Sequence[list[int]],
-        beams: int,
-        limit: int,
-        penalty: float,
-        count: int,
-        **options: Any,
-    ) -> list[list[list[int]]]:
-        """Each prompt's `count` best replies by transformers' `generate`."""
-        _check_search(beams, limit, penalty)
-        if beams > 1:
-            options |= {"num_beams": beams, "length_penalty": penalty, "num_return_sequences": count}
-        # A model that fails the probe may read left padding, so it gets prompts of one length at a time.
-        may_pad = len(set(map(len, prompts))) > 1 and (self.encoder_decoder or self._decoder_factory())
-        batches: dict[int, list[int]] = {}
-        for item, prompt in enumerate(prompts):
-            batches.setdefault(0 if may_pad else len(prompt), []).append(item)
-        replies: list[list[list[int]]] = [[] for _ in prompts]
-        for items in batches.values():
-            with self._precision(), self._without_dropout():
-                inputs = self._prompt_inputs(prefix, [prompts[item] for item in items])
-                ids = self.model.generate(**inputs, max_new_tokens=limit, **options)
-            ids = ids[:, 1:] if self.encoder_decoder else ids  # Less the decoder's start token.
-            for item, rows in zip(items, ids.unflatten(0, (len(items), -1)).tolist(), strict=True):
-                for row in rows:
-                    end = next((at for at, id_ in enumerate(row) if id_ in self.tokenizer.stops), len(row))
-                    replies[item].append(row[: end + 1])
-        return replies
-
-    def _prompt_inputs(self, prefix: Tokens | None, prompts: Sequence[list[int]]) -> PromptInputs:
-        device, left = self.model.device, not self.encoder_decoder
-        embeddings = self._embed(prefix, pad(prompts, device, left=left))
-        return PromptInputs(inputs_embeds=embeddings, attention_mask=padding_mask(prompts, device, left=left))
-
-    # Fast paths
-
-    def _own_forward(self) -> Llama | None:
-        """Our forward pass, where it suits. It copies weights, so it is built anew if they have changed."""
-        if self.trainable or not Llama.suits(self.model, self.adapters):
-            self._llama = None
-            return None
-        state = [
-            weight_state(weight) for name, weight in self.model.named_parameters() if "lora_" not in name
-        ]
-        if self._llama is None or self._llama[0] != state:
-            with torch.inference_mode(False):
-                self._llama = state, Llama(self.model, self.adapters)
-        return self._llama[1]
-
-    def _proves(self, path: str, probe: Callable[..., bool], fast: Any) -> bool:
-        """Whether a fast path equals the plain one on this model. Each is tried once."""
-        if path not in self._proven:
-            with self._without_dropout():
-                self._proven[path] = probe(fast, self.model, self.tokenizer, self._embed)
-            if not self._proven[path] and path in ("packed loss", "shared encoder"):
-                name = self._settings["name"]
-                note(f"{name} cannot share a prefix between captions, so it runs the slower way.")
-        return self._proven[path]
-
-    @contextmanager
-    def _without_dropout(self) -> Iterator[None]:
-        was_training = self.training
-        try:
-            if was_training:
-                self.eval()
-            yield
-        finally:
-            if was_training:
-                self.train()
-
-    def _checkpointing(self) -> ExitStack:
-        """A large model keeps each layer's input alone, and runs the layer again for its gradient.
-
-        transformers' own switch works only in training mode, which would also turn the model's dropout on.
-        """
-        from transformers import GradientCheckpointingLayer
-
-        undo = ExitStack()
-        for layer in self.model.modules() if self.is_large and torch.is_grad_enabled() else ():
-            if isinstance(layer, GradientCheckpointingLayer):
-                layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
-                undo.callback(delattr, layer, "forward")
-        return undo
-
-    def _precision(self) -> AbstractContextManager[Any]:
-        # Frozen weights already have their dtype; a caller's autocast would cast them again at each step.
-        return nullcontext() if self.trainable else torch.autocast(self.model.device.type, enabled=False)
-
     # Lengths
 
     @property
@@ -605,22 +383,7 @@ class LanguageModel(nn.Module):
         return prefix_ids(prefix.mask)
 
 
-def _check_search(beams: int, max_new_tokens: int, length_penalty: float) -> None:
-    if beams < 1 or max_new_tokens < 1:
-        raise ModalignError(f"beams and max_new_tokens must be at least 1, not {beams} and {max_new_tokens}.")
-    if not abs(length_penalty) <= MAX_LENGTH_PENALTY:
-        raise ModalignError(
-            f"length_penalty must be between -{MAX_LENGTH_PENALTY} and {MAX_LENGTH_PENALTY}, "
-            f"not {length_penalty}."
-        )
-
-
 def _media_read(example: Example) -> int:
     """The number of prefix tokens before the last target."""
     last_target = len(example.ids) - example.loss_mask[::-1].index(True)
     return sum(id_ < 0 for id_ in example.ids[:last_target])
-
-
-def _smallest_limit(config: Any, fields: Sequence[str]) -> float:
-    limits = [getattr(config.get_text_config(), field, None) for field in fields]
-    return min((limit for limit in limits if isinstance(limit, int) and limit > 0), default=math.inf)

@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from modalign.errors import ModalignError
+from modalign.hardware import upload
 
 UNSPACED_LETTER = r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\p{Tibetan}]"
 WORD = regex.compile(rf"{UNSPACED_LETTER}+|(?:(?!{UNSPACED_LETTER})[\p{{L}}\p{{M}}\p{{N}}])+")
@@ -332,7 +333,7 @@ def pad(rows: Sequence[list[int]], device: torch.device, *, fill: int = 0, left:
     length = max(map(len, rows))
     gaps = [[fill] * (length - len(row)) for row in rows]
     padded = [gap + row if left else row + gap for row, gap in zip(rows, gaps, strict=True)]
-    return torch.tensor(padded, dtype=torch.long, device=device)
+    return upload(torch.tensor(padded, dtype=torch.long), device)
 
 
 def padding_mask(rows: Sequence[list[int]], device: torch.device, *, left: bool = False) -> Tensor:

@@ -15,6 +15,7 @@ from modalign.encoders.batching import restore_order
 from modalign.encoders.layers import masked_softmax
 from modalign.features.dataset import Chunk, PairBatch, in_order, modalities_of
 from modalign.fusion import Standardise
+from modalign.hardware import upload
 from modalign.models.connector import Connector, Encoded, Loss, feed_forward
 from modalign.models.rerankers import build_reranker
 from modalign.models.spec import ModelSpec
@@ -75,7 +76,7 @@ class Embedder(Connector):
             loss = contrastive_loss(self.logit_scale * (media[:, view] @ texts.T).float(), positives)
             if batch.targets:
                 media_targets, text_targets = batch.targets
-                paired = positives[:, 0].unique().to(media.device, non_blocking=True)
+                paired = upload(positives[:, 0].unique(), media.device)
                 media_cosines = (media * media_targets).sum(-1)[paired, view]
                 loss += teacher_weight * (2 - media_cosines.mean() - (texts * text_targets).sum(-1).mean())
             losses.append(loss)
@@ -202,7 +203,7 @@ def contrastive_loss(logits: Tensor, positives: Tensor) -> Tensor:
     A pair competes only with wrong answers: an item's other captions, and the other items of a shared
     caption, are not negatives. Nor is an item that has no pair.
     """
-    items, texts = positives.to(logits.device, non_blocking=True).T
+    items, texts = upload(positives, logits.device).T
     wrong = logits.index_put((items, texts), logits.new_full((), EXCLUDED))
     unpaired = torch.ones_like(logits[:, :1], dtype=torch.bool).index_fill_(0, items, False)
     rivals = torch.stack(

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -22,6 +23,10 @@ class Writer(Connector):
         super().__init__(spec, dropout)
         assert spec.language is not None and self.fusion is not None
         self.prompt = spec.language.prompt
+        self.has_budget = bool(self.fusion.num_tokens)
+        self.is_built_in = type(self.fusion).__module__.startswith(
+            "modalign."
+        )  # A user's may mask any token.
         self.prefix_norm = PrefixScale(
             spec.output_dim, spec.language.embedding_scale, self.fusion.normalised_prefix
         )
@@ -37,7 +42,7 @@ class Writer(Connector):
         if isinstance(batch, ConversationBatch):
             return language_model.conversation_loss(self.prefixes(batch.media), as_turns(batch.conversations))
         media = self.encode(batch.media)  # {modality: Tokens [B, N, D]}
-        prefix = self.output_tokens(media)  # Tokens [B, K, the language model's width]
+        prefix = self._prefix(media)  # Tokens [B, K, the language model's width]
         return language_model.caption_loss(prefix, list(media), batch.captions, self.prompt_for(media))
 
     def output_tokens(self, media: Mapping[str, Encoded]) -> Tokens:
@@ -45,12 +50,22 @@ class Writer(Connector):
         fused = self.fuse(media)
         return fused.with_values(self.prefix_norm(fused.values))
 
+    def _prefix(self, media: Mapping[str, Encoded]) -> Tokens:
+        """The same with its mask on the CPU, where prompts are laid out. Reading it would wait for a GPU."""
+        values, mask = self.output_tokens(media)
+        on_grids = all(tokens.layout.grid for tokens, _ in media.values())
+        is_full = self.is_built_in and (on_grids or (self.has_budget and not self.token_rate))
+        return Tokens(values, torch.ones(mask.shape, dtype=torch.bool) if is_full else mask.cpu())
+
     def prefixes(self, chunks: Sequence[Chunk]) -> Tokens | None:
         """A row for each picture or sound of some conversations, or None if they have none."""
         rows = restore_order(
-            (chunk.places.tolist(), self.output_tokens(self.encode(chunk)).rows()) for chunk in chunks
+            (chunk.places.tolist(), self._prefix(self.encode(chunk)).rows()) for chunk in chunks
         )
-        return Tokens.pad(rows) if rows else None
+        if not rows:
+            return None
+        values, lengths = Tokens.pad(rows).values, torch.tensor(list(map(len, rows)))
+        return Tokens(values, torch.arange(values.shape[1]) < lengths[:, None])
 
     def prompt_for(self, modalities: Iterable[str]) -> str | None:
         """The training prompt, less the placeholders of modalities that are absent."""

@@ -45,7 +45,7 @@ class Captioning(Objective):
             self.continues or self.model.language_model.trainable
         ):
             yield from word_warm_up(self)
-        if self.model.language_model.is_large:
+        if self.model.language_model.runner.is_large:
             _ = self.prefix_lengths  # Now, since within a step it would draw from dropout's random numbers.
         yield self.main_stage(("fusion", "token_norms", "prefix_norm", *self.network.learning_towers))
 
@@ -105,7 +105,7 @@ class Captioning(Objective):
 
     def passes(self, members: list[Member], tokens_of: Callable[[Member], int]) -> Iterable[list[Member]]:
         """A step's members, in parts that a large language model has the memory for."""
-        if not self.model.language_model.is_large:
+        if not self.model.language_model.runner.is_large:
             return [members]
         return chunks_within(members, LARGE_MODEL_PASS_TOKENS, tokens_of)
 

@@ -5,6 +5,7 @@ import torch
 
 from modalign.encoders import Tokens
 from modalign.features.dataset import Chunk
+from modalign.hardware import upload
 
 SPEEDS = (0.85, 1.15)
 MAX_DELAY_FRAMES = 5  # So that the frames fall into other tokens.
@@ -22,5 +23,5 @@ def _retimed(tokens: Tokens, speed: float, delay: float) -> Tokens:
     """Frames are repeated or left out, and the first one fills the delay."""
     leading, count = tokens.layout.leading, tokens.mask.shape[1]
     frames = torch.arange(leading - delay, count, speed).long().clamp(leading, count - 1)
-    places = torch.cat([torch.arange(leading), frames])
+    places = upload(torch.cat([torch.arange(leading), frames]), tokens.values.device)
     return Tokens(tokens.values[:, places], tokens.mask[:, places], tokens.layout)

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from modalign.encoders.tokens import Tokens
-from modalign.language import model as model_module
+from modalign.language import runner
 from modalign.language.loss import cross_entropy, pack
 from modalign.language.prompts import Example
 
@@ -34,7 +34,7 @@ def test_loss_and_gradient_equal_the_plain_ones(language_model, ragged_prefix, c
 )
 def test_usual_models_take_the_fast_path(language_model, ragged_prefix, captions, monkeypatch, kind, dtype):
     model = language_model(kind) if dtype == torch.float32 else language_model(kind, dtype)
-    monkeypatch.delattr(model_module, "plain_loss")
+    monkeypatch.delattr(runner, "plain_loss")
     with torch.inference_mode():
         losses, _ = model.caption_loss(ragged_prefix(model), IMAGE, captions)
     assert losses.dtype == torch.float32 and losses.isfinite().all()

@@ -7,8 +7,7 @@ from transformers import AddedToken, TextIteratorStreamer
 
 from modalign.encoders.tokens import Tokens
 from modalign.errors import ModalignError
-from modalign.language import Turn, load_language_model
-from modalign.language import model as model_module
+from modalign.language import Turn, load_language_model, runner
 
 SIZES = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 4}
 MARKUP = [AddedToken(text, special=True) for text in ("<|open|>", "<|close|>")]
@@ -135,10 +134,8 @@ def test_a_conversation_is_the_same_alone_and_in_a_batch(language_model, ragged_
 def test_conversations_about_one_picture_share_its_prefix(chat_model, ragged_prefix, monkeypatch):
     model, packed = chat_model("chatml"), []
     prefix = ragged_prefix(model)
-    llama_loss = model_module.llama_loss
-    monkeypatch.setattr(
-        model_module, "llama_loss", lambda *given: packed.append(given[2]) or llama_loss(*given)
-    )
+    llama_loss = runner.llama_loss
+    monkeypatch.setattr(runner, "llama_loss", lambda *given: packed.append(given[2]) or llama_loss(*given))
     model.conversation_loss(prefix, [CONVERSATIONS[0], TALK, CONVERSATIONS[3]])
     assert sum(id_ < 0 for row in packed[-1] for id_ in row.ids) == prefix.mask[0].sum()
 

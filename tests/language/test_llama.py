@@ -4,8 +4,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from modalign.language import llama
-from modalign.language import model as model_module
+from modalign.language import llama, runner
 
 IMAGE = ["image"]
 
@@ -31,7 +30,7 @@ def test_our_forward_pass_equals_transformers_with_peft(
     adapted_model, ragged_prefix, captions, monkeypatch, kind, targets, dtype, tolerance
 ):
     model = adapted_model(kind, dtype, lora_targets=targets).train()
-    monkeypatch.delattr(model_module, "packed_loss")
+    monkeypatch.delattr(runner, "packed_loss")
     assert_equals_plain(model, ragged_prefix(model), captions, tolerance)
 
 
@@ -43,7 +42,7 @@ def test_other_models_have_the_plain_adapter_gradients(adapted_model, ragged_pre
 
 def test_our_forward_pass_needs_no_onednn(adapted_model, ragged_prefix, captions, monkeypatch):
     monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "DEFAULT")
-    monkeypatch.delattr(model_module, "packed_loss")
+    monkeypatch.delattr(runner, "packed_loss")
     model = adapted_model("biased")
     assert_equals_plain(model, ragged_prefix(model), captions)
 

@@ -145,7 +145,7 @@ def test_several_pictures_several_turns_and_text_alone_train_with_adapters(
 def test_a_large_model_takes_conversations_in_several_passes(quick, conversations, monkeypatch):
     model, stage = before_stage(experiment_for(quick, data=conversations, objective="answer"))
     whole = one_step(model, stage, torch.arange(12))
-    model.language_model.is_large = True
+    model.language_model.runner.is_large = True
     monkeypatch.setattr(captioning, "LARGE_MODEL_PASS_TOKENS", 40)
     assert len(list(stage.batches(torch.arange(12), 0))) > 2
     assert_close(one_step(model, stage, torch.arange(12)), whole, atol=1e-5, rtol=1e-3)

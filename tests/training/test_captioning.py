@@ -15,8 +15,7 @@ from torch.testing import assert_close
 import modalign
 from modalign import ModalignError
 from modalign.features import dataset as dataset_module
-from modalign.language import llama
-from modalign.language import model as language_module
+from modalign.language import LanguageModel, llama, runner
 from modalign.training import captioning, loop
 from modalign.training.consensus import consensus_shares, resample
 from modalign.training.loop import Loop
@@ -72,7 +71,7 @@ def test_accumulated_gradients_equal_those_of_one_pass(pretrained, monkeypatch):
 
 def test_a_large_model_gets_the_same_gradients_from_short_passes_that_run_twice(pretrained, monkeypatch):
     whole = one_step(*before_stage(experiment_for(pretrained)), torch.arange(11))
-    monkeypatch.setattr(language_module, "MAX_WEIGHT_BYTES", 0)
+    monkeypatch.setattr(runner, "MAX_WEIGHT_BYTES", 0)
     monkeypatch.setattr(llama, "MAX_WEIGHT_BYTES", 0)
     monkeypatch.setattr(captioning, "LARGE_MODEL_PASS_TOKENS", 60)
     model, stage = before_stage(experiment_for(pretrained))
@@ -92,16 +91,16 @@ def test_a_long_stage_tells_its_time_and_memory(pretrained, tmp_path, monkeypatc
 
 
 def test_a_comparison_holds_one_adapted_language_model_at_a_time(pretrained, tmp_path, monkeypatch):
-    monkeypatch.setattr(language_module, "MAX_WEIGHT_BYTES", 0)
+    monkeypatch.setattr(runner, "MAX_WEIGHT_BYTES", 0)
     monkeypatch.setattr(llama, "MAX_WEIGHT_BYTES", 0)
-    built, alive, build = [], [], language_module.LanguageModel.__init__
+    built, alive, build = [], [], LanguageModel.__init__
 
     def counted(self, model, *arguments, **options):
         alive.append(sum(earlier() is not None for earlier in built))
         built.append(weakref.ref(model.get_input_embeddings().weight))
         build(self, model, *arguments, **options)
 
-    monkeypatch.setattr(language_module.LanguageModel, "__init__", counted)
+    monkeypatch.setattr(LanguageModel, "__init__", counted)
     gc.disable()  # A card's memory cannot wait for a collection that may never come.
     try:
         modalign.compare(**pretrained | {"epochs": 1}, seeds=1, beams=1, word_warm_up=False, out=tmp_path)
