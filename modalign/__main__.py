@@ -1,5 +1,5 @@
 import sys
 
-from modalign.cli import main
+from modalign.cli import run
 
-sys.exit(main())
+sys.exit(run())

@@ -239,6 +239,16 @@ def test_a_stopped_run_resumes_and_ends_with_the_same_result(pretrained, name):
     assert_same(outputs_of_run(name, result), PRETRAINED[name]["outputs"], tolerance=2e-3)
 
 
+def test_what_was_stored_stays_out_of_int8_where_that_is_now_the_default(pretrained, monkeypatch):
+    monkeypatch.setattr("modalign.hardware.cpu_has_bfloat16", lambda: False)
+    models = [modalign.load("perceiver", device="cpu"), modalign.Index("zero-shot.index", device="cpu").model]
+    names = [spec.name for model in models for spec in model.spec.encoders.values()]
+    monkeypatch.setattr("modalign.encoders.int8.INT8_BY_DEFAULT", names)
+    assert {model.encoder(name).number_format for model in models for name in ("image", "text")} == {
+        "float32"
+    }
+
+
 def test_a_stopped_run_of_the_tiny_preset_keeps_its_learning_rate(scenes):
     experiment = Experiment(resolve_settings(preset="tiny"), load_pairs(scenes), version_1=True)
     assert experiment.main_recipe().learning_rate == 3e-3

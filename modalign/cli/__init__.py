@@ -1,6 +1,7 @@
 """The `modalign` command. Results go to standard output, and everything else to standard error."""
 
 import errno
+import gc
 import io
 import sys
 from collections.abc import Sequence
@@ -11,6 +12,15 @@ from modalign.errors import ON_COMMAND_LINE, ModalignError, is_out_of_memory
 USER_ERROR = 2
 INTERRUPTED = 130
 RESUME = "Finished work is kept; the same command goes on from there."
+
+
+def run() -> int:
+    """`main` in a process of its own. Imports make millions of objects, which the collector need not walk."""
+    gc.set_threshold(100_000)
+    try:
+        return main()
+    finally:
+        gc.freeze()
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

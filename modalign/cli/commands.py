@@ -1,6 +1,5 @@
 """What each command prints. The work is done by the public function of the same name."""
 
-import gc
 import json
 from dataclasses import asdict
 from typing import Any
@@ -69,12 +68,7 @@ def index(embeddings: str | None, **arguments: Any) -> None:
 
 def search(as_json: bool, **arguments: Any) -> None:
     """Find the files nearest to a text, a picture or a sound."""
-    gc.disable()  # Imports make many objects and no garbage. Walking them would slow a cold search.
-    try:
-        hits = modalign.search(**arguments)
-    finally:
-        gc.freeze()
-        gc.enable()
+    hits = modalign.search(**arguments)
     if as_json:
         print(json.dumps([asdict(hit) for hit in hits], indent=2))
     else:

@@ -7,7 +7,7 @@ import torch
 from modalign.comparison.results import Run, measure_costs
 from modalign.datasets import load_audio
 from modalign.encoders import check_readable
-from modalign.encoders.hub import Checkpoint
+from modalign.encoders.hub import Checkpoint, quiet_transformers
 from modalign.errors import ModalignError
 from modalign.features.dataset import FeatureDataset
 from modalign.models.folder import load
@@ -75,7 +75,7 @@ class Recogniser:
         assert experiment.language is not None
         test, rate = experiment.dataset("test"), self.processor.feature_extractor.sampling_rate
         transcripts: list[str] = []
-        with progress("Transcribing with the baseline", len(test)) as advance:
+        with progress("Transcribing with the baseline", len(test)) as advance, quiet_transformers():
             for start in range(0, len(test), CLIPS_PER_BATCH):
                 clips = [
                     load_audio(item.media["audio"], rate).numpy()

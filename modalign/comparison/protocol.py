@@ -115,11 +115,10 @@ class Comparison:
                 experiment.dataset(split)
         jobs = [job for key in self.keys for job in self._jobs(folder, key)]
         rates = self._search_rates(jobs, folder / "trials")
-        work = [partial(job.train, rates[job.experiment, job.key]) for job in jobs]
-        if self.lookup:
-            jobs.append(self._lookup_job(self.lookup.experiment, folder))
-            work.append(partial(jobs[-1].train, None))
-        run_jobs(work, self.experiment.device)
+        jobs += [self._lookup_job(self.lookup.experiment, folder)] if self.lookup else []
+        run_jobs(
+            [partial(job.train, rates.get((job.experiment, job.key))) for job in jobs], self.experiment.device
+        )
         for job in jobs:
             trials = self.fold_trials if job.experiment in self.folds else self.trials
             trials.setdefault(job.key, []).append(open_trial(job.experiment, job.place))
@@ -149,7 +148,7 @@ class Comparison:
             )
             for job in jobs
         }
-        if len(self.experiment.settings.learning_rate) < 2:  # Nothing trains.
+        if len(self.experiment.settings.learning_rate) < 2:  # Nothing trains, so no worker is needed.
             return {owner: search() for owner, search in searches.items()}
         return dict(zip(searches, run_jobs(list(searches.values()), self.experiment.device), strict=True))
 

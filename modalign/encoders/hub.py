@@ -81,7 +81,7 @@ class Checkpoint:
     def load(self, loader: Any, **options: Any) -> Any:
         """Call `loader.from_pretrained` on the local files."""
         try:
-            with _quiet_transformers():
+            with quiet_transformers():
                 return loader.from_pretrained(self.folder, trust_remote_code=False, **options)
         except Exception as error:  # transformers raises many types on damaged files.
             if is_out_of_memory(error):
@@ -142,7 +142,7 @@ class LoadedCheckpoint(Checkpoint):
     def load(self, loader: Any, **options: Any) -> Any:
         if "config" in options:
             weights = {key: value.clone() for key, value in self.source.state_dict().items()}
-            with _quiet_transformers():
+            with quiet_transformers():
                 return model_class_of(loader, options["config"]).from_pretrained(
                     None, state_dict=weights, **options
                 )
@@ -235,8 +235,8 @@ def hash_folder(folder: Path, patterns: list[str]) -> str:
 
 
 @contextmanager
-def _quiet_transformers() -> Iterator[None]:
-    """Loading one tower of two would list the other's weights as unexpected."""
+def quiet_transformers() -> Iterator[None]:
+    """Its warnings are not for our users: loading one tower of two lists the other's as unexpected."""
     from transformers.utils import logging
 
     verbosity, had_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()

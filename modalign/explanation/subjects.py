@@ -61,9 +61,9 @@ def open_media(media: Any) -> list[Subject]:
 
 
 def _open_medium(raw: Any) -> Subject:
-    medium = as_media(raw)
-    modality, content = detect_modality(medium), medium.open()
-    name = printable(Path(medium.name).name)
+    media = as_media(raw)
+    modality, content = detect_modality(media), media.open()
+    name = printable(Path(media.name).name)
     if modality == "audio":
         samples = load_audio(content, SAMPLE_RATE)
         if len(samples) > CLIP_SECONDS * SAMPLE_RATE:  # More would not fit the overlays, or the player.

@@ -6,6 +6,7 @@ prompt is read once, the key-value cache is never reordered, and a finished item
 
 import inspect
 from collections.abc import Collection, Sequence
+from itertools import accumulate
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -40,8 +41,13 @@ class Candidate(NamedTuple):
 class Decoder(Protocol):
     """A decoder-only model with the key-value cache of one batch."""
 
-    def step(self, embeddings: Tensor, positions: Tensor, visible: Tensor, last: int) -> Tensor:
-        """Read N new tokens [R, N, D] that see `visible` [R, N, all so far]; give logits [R, last, V]."""
+    def step(
+        self, embeddings: Tensor, positions: Tensor, visible: Tensor, last: int, nodes: Tensor | None = None
+    ) -> Tensor:
+        """Read N new tokens [R, N, D] that see `visible` [R, N, all so far]; give logits [R, last, V].
+
+        Tokens with one number in `nodes` [R, N] have the same history, and may be computed once.
+        """
 
     def keep(self, rows: list[int]) -> None:
         """Go on with these rows only, in this order."""
@@ -58,7 +64,9 @@ class TransformersDecoder:
         renamed = "cache" in inspect.signature(model.forward).parameters
         self.options = {"cache" if renamed else "past_key_values": self.cache, "use_cache": True}
 
-    def step(self, embeddings: Tensor, positions: Tensor, visible: Tensor, last: int) -> Tensor:
+    def step(
+        self, embeddings: Tensor, positions: Tensor, visible: Tensor, last: int, nodes: Tensor | None = None
+    ) -> Tensor:
         mask = attention_bias(visible, embeddings.dtype)[:, None]
         inputs = {"inputs_embeds": embeddings, "attention_mask": mask, "position_ids": positions}
         return self.model(**inputs, **self.options, logits_to_keep=last).logits[:, -last:]
@@ -82,7 +90,8 @@ def beam_search(
     positions = (real.cumsum(1) - 1).clamp(min=0)
     itself = torch.eye(real.shape[1], dtype=torch.bool, device=device)  # Keeps the padding finite.
     visible = (real[:, None] | itself).tril()
-    logits = decoder.step(embed(pad(prompts, device, left=True)), positions, visible, last=1)
+    nodes = pad(_trie_nodes(prompts), device, left=True)
+    logits = decoder.step(embed(pad(prompts, device, left=True)), positions, visible, last=1, nodes=nodes)
     visible, positions = visible[:, -1:], positions[:, -1:].expand(-1, beams)
     itself = torch.eye(beams, dtype=torch.bool, device=device)
 
@@ -142,6 +151,16 @@ class _Search:
 
     def _score(self, beam: Beam) -> float:
         return beam.log_probability / len(beam.ids) ** self.length_penalty
+
+
+def _trie_nodes(prompts: Sequence[list[int]]) -> list[list[int]]:
+    """A number above 0 for each token. Prompts that begin alike, as with one picture, share those."""
+    nodes: dict[tuple[int, int], int] = {}
+
+    def child(parent: int, id_: int) -> int:
+        return nodes.setdefault((parent, id_), len(nodes) + 1)
+
+    return [list(accumulate(prompt, child, initial=0))[1:] for prompt in prompts]
 
 
 def _compact(alive: list[bool]) -> list[int]:

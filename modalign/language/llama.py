@@ -11,10 +11,12 @@ from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from modalign.hardware import reuse_freed_memory
 from modalign.kernels import SOFTMAX_BLOCK, FrozenLinear
 from modalign.language.adapters import Adapters
 
@@ -61,7 +63,7 @@ class Projection:
     def __init__(self, layers: Sequence[Any], norm: Any, adapters: Adapters | None) -> None:
         self.layers = layers
         self.adapters = adapters if adapters and adapters.covers(layers[0]) else None
-        self.input_scale = 1.0 if norm is None else norm.weight.float()
+        self.input_scale = 1.0 if norm is None else norm.weight
         self.dtype = layers[0].weight.dtype
 
     def __call__(self, x: Tensor) -> Tensor:
@@ -88,10 +90,10 @@ class Projection:
 
     @torch.no_grad()
     def _join(self, merge: bool) -> FrozenLinear:
-        weight = torch.cat([layer.weight for layer in self.layers]).float()
+        weight = torch.cat([layer.weight for layer in self.layers])
         if merge and self.adapters:
             down, up = self.adapters.factors(self.layers)
-            weight.addmm_(up, down)
+            weight = weight.float().addmm_(up, down)
         biases = [layer.bias for layer in self.layers]
         bias = None if biases[0] is None else torch.cat(biases)
         return FrozenLinear(weight.mul_(self.input_scale).to(self.dtype), bias)
@@ -130,6 +132,7 @@ class Llama:
     """A view of a frozen transformers model and its adapters. It holds no state that needs saving."""
 
     def __init__(self, model: Any, adapters: Adapters | None) -> None:
+        reuse_freed_memory()
         self.model, self.adapters = model, adapters
         self.heads, self.groups = model.config.num_attention_heads, model.config.num_key_value_heads
         self.head_width = model.model.layers[0].self_attn.head_dim
@@ -234,7 +237,9 @@ class LlamaDecoder:
         self.cache = torch.empty(len(self.layers), 2, rows, llama.groups, capacity, llama.head_width)
         self.filled = 0
 
-    def step(self, embeddings: Tensor, positions: Tensor, visible: Tensor, last: int) -> Tensor:
+    def step(
+        self, embeddings: Tensor, positions: Tensor, visible: Tensor, last: int, nodes: Tensor | None = None
+    ) -> Tensor:
         llama, (rows, new, width) = self.llama, embeddings.shape
         self.filled += new
         bias = torch.where(visible, 0.0, -torch.inf).repeat(1, llama.heads // llama.groups, 1)
@@ -253,9 +258,20 @@ class LlamaDecoder:
             attended = torch.bmm(scores.softmax(-1), cached_values[layer]).to(keys.dtype)
             return attended.view(rows, llama.heads, new, -1).transpose(1, 2).reshape(rows * new, -1)
 
-        wanted = torch.arange(rows * new).view(rows, new)[:, -last:].flatten()
+        def attend_from_nodes(layer: int, *parts: Tensor) -> Tensor:
+            return attend(layer, *(part.index_select(0, node_of) for part in parts)).index_select(0, first)
+
+        first = node_of = torch.arange(rows * new)
+        if nodes is not None:
+            _, first, node_of = map(
+                torch.from_numpy, np.unique(nodes.flatten(), return_index=True, return_inverse=True)
+            )
         hidden = llama.forward(
-            embeddings.reshape(-1, width), positions.flatten(), self.layers, attend, wanted
+            embeddings.reshape(-1, width)[first],
+            positions.flatten()[first],
+            self.layers,
+            attend if nodes is None else attend_from_nodes,
+            node_of.view(rows, new)[:, -last:].flatten(),
         )
         return llama.head.frozen(hidden).view(rows, last, -1)
 

@@ -192,7 +192,7 @@ class LanguageModel(nn.Module):
     def check_conversations(
         self, conversations: Sequence[Sequence[Turn]], media_tokens: Sequence[int]
     ) -> Cuts:
-        """Raise what `conversation_loss` would, and count its cuts, given each medium's number of tokens."""
+        """Raise what `conversation_loss` would, and count its cuts, given the tokens of each of the media."""
         return self._conversation_examples([[-1] * count for count in media_tokens], conversations)[1]
 
     def check_options(self, options: dict[str, Any]) -> dict[str, Any]:

@@ -73,16 +73,16 @@ class Runner:
 
     def loss(self, prefix: Tokens | None, items: Groups, plain: bool = False) -> tuple[Tensor, Tensor]:
         """Each item's examples in; its summed loss and its number of targets out."""
-        by_medium: dict[int, list[tuple[int, Example]]] = {}
+        by_media: dict[int, list[tuple[int, Example]]] = {}
         for item, examples in enumerate(items):
-            first_medium = next((id_ for id_ in examples[0].ids if id_ < 0), item)
-            by_medium.setdefault(first_medium, []).extend((item, example) for example in examples)
-        groups = [[example for _, example in group] for group in by_medium.values()]
+            first_media = next((id_ for id_ in examples[0].ids if id_ < 0), item)
+            by_media.setdefault(first_media, []).extend((item, example) for example in examples)
+        groups = [[example for _, example in group] for group in by_media.values()]
         with self._precision(), self._checkpointing():
             losses = None if plain else self._fast_loss(prefix, groups)
             if losses is None:
                 losses = plain_loss(self.model, partial(self.embed, prefix), groups)
-        owners = upload([item for item, _ in chain(*by_medium.values())], losses.device)
+        owners = upload([item for item, _ in chain(*by_media.values())], losses.device)
         counts = [sum(sum(example.loss_mask) for example in examples) for examples in items]
         return losses.new_zeros(len(items)).index_add(0, owners, losses), upload(counts, losses.device)
 

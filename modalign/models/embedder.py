@@ -20,9 +20,8 @@ from modalign.models.connector import Connector, Encoded, Loss, feed_forward
 from modalign.models.rerankers import build_reranker
 from modalign.models.spec import ModelSpec
 
-INITIAL_NORM = (
-    16.0  # The length of a closed-form embedding: weights of the usual size then learn at one pace.
-)
+# The length of a closed-form embedding: weights of the usual size then learn at one pace.
+INITIAL_NORM = 16.0
 MAX_LOGIT_SCALE = 100.0
 INITIAL_LOGIT_SCALE = 14.0
 EXCLUDED = -1e4  # A logit that takes no part in a softmax.

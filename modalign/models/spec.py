@@ -14,10 +14,8 @@ Task = Literal["caption", "transcript", "answer"]
 RerankerKind = Literal["late-interaction", "matching"]
 Rule = Literal["cosine", "corrected", "reranked"]
 
-CLOSED_FORM: dict[str, Start] = {
-    "cca": "cca",
-    "zero-shot": "aligned",
-}  # Methods with no fusion, and what they are.
+# Methods with no fusion, and what they are.
+CLOSED_FORM: dict[str, Start] = {"cca": "cca", "zero-shot": "aligned"}
 
 
 @dataclass(frozen=True)

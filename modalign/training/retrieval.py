@@ -126,10 +126,8 @@ class Retrieval(Objective):
             fit_token_norms(self.network.word_head.norms, self.model, self.train)
         else:
             unread = ["text"] if self.network.fusion else list(self.model.spec.encoders)
-            self.train, self.validation = (
-                self.train.without_tokens(unread),
-                self.validation.without_tokens(unread),
-            )
+            self.train = self.train.without_tokens(unread)
+            self.validation = self.validation.without_tokens(unread)
 
     def apply_cca(self) -> None:
         """Set the shortcuts that the model has from the closed form. It may then stay, as the teacher."""

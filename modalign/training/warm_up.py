@@ -32,12 +32,8 @@ class WordBatch(NamedTuple):
 
 def word_warm_up(objective: Objective) -> Iterator[Stage | ClosedForm]:
     """Transcripts at a token rate are aligned in order, by CTC. For other text, only word counts matter."""
-    model, network, train, validation = (
-        objective.model,
-        objective.network,
-        objective.train,
-        objective.validation,
-    )
+    model, network = objective.model, objective.network
+    train, validation = objective.train, objective.validation
     if not len(validation):
         return
     main_view = model.spec.views[0]

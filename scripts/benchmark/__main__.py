@@ -23,6 +23,7 @@ JOBS = {
     "recall": "recall:recall",
     "large-recall": "recall:large_recall",
     "commands": "commands:commands",
+    "writing-commands": "commands:writing",
     "compare": "commands:compare",
 }
 ON_ANY_DEVICE = ["pictures", "adapters", "writing"]

@@ -11,13 +11,16 @@ from functools import partial
 import torch
 
 import modalign
+from modalign.datasets import Pairs
 from modalign.settings import Settings
 from scripts.benchmark import inputs
 from scripts.benchmark.inputs import Setup
 from scripts.benchmark.timing import OURS, Row
 
 QUERY = "a dog runs on the grass"
+QUESTION = "What does this show?"
 INDEXED_PICTURES = 400
+CAPTIONED_PICTURES = (1, 24)
 PEER_SEARCH = f"""
 from sentence_transformers import SentenceTransformer
 SentenceTransformer({Settings.text_encoder!r}, local_files_only=True).encode({QUERY!r})
@@ -34,6 +37,21 @@ with torch.inference_mode():
         pictures = list(map(Image.open, files[start : start + 4]))
         model(**processor(pictures, return_tensors="pt").to(model.dtype))
 """
+PEER_WRITE = """
+import sys, transformers
+folder, dtype, question, beams, penalty, new_tokens, *files = sys.argv[1:]
+options = {"dtype": dtype, "attn_implementation": "eager"}
+model = transformers.AutoModelForImageTextToText.from_pretrained(folder, **options)
+processor = transformers.AutoProcessor.from_pretrained(folder)
+parts = [[{"type": "image", "path": file}, {"type": "text", "text": question}] for file in files]
+inputs = processor.apply_chat_template(
+    [[{"role": "user", "content": content}] for content in parts],
+    add_generation_prompt=True, tokenize=True, return_dict=True, return_tensors="pt",
+).to(model.dtype)
+search = {"num_beams": int(beams), "length_penalty": float(penalty)} if beams != "1" else {}
+ids = model.generate(**inputs, **search, max_new_tokens=int(new_tokens))[:, inputs["input_ids"].shape[1] :]
+print(*processor.batch_decode(ids, skip_special_tokens=True), sep="\\n")
+"""
 
 
 def python(*arguments: object, **variables: str) -> str:
@@ -47,12 +65,15 @@ def printed(results: dict[str, str]) -> str:
     return f"printed {len(results[OURS].splitlines())} lines"
 
 
+def few_of(pairs: Pairs) -> Pairs:
+    return replace(pairs, items=pairs.split("train")[:20] + pairs.split("val")[:5] + pairs.split("test")[:2])
+
+
 def commands(setup: Setup) -> Iterator[Row]:
     pairs, photos, indexes = inputs.pictures_only(setup.pairs), setup.folder / "photos", []
     photos.mkdir()
     inputs.jpegs(pairs.items[-INDEXED_PICTURES:], photos, (224, 224))
-    few = replace(pairs, items=pairs.split("train")[:20] + pairs.split("val")[:5] + pairs.split("test")[:2])
-    model = modalign.train(few, preset="fast", epochs=1, out=setup.folder / "model").folder
+    model = modalign.train(few_of(pairs), preset="fast", epochs=1, out=setup.folder / "model").folder
 
     def index() -> str:
         indexes.append(tempfile.mkdtemp(dir=setup.folder))
@@ -66,6 +87,45 @@ def commands(setup: Setup) -> Iterator[Row]:
         {"sentence-transformers": partial(python, "-c", PEER_SEARCH)},
         printed,
     )
+
+
+def writing(setup: Setup) -> Iterator[Row]:
+    """The fusion llava, since transformers can then run the very same model."""
+    pairs = inputs.pictures_only(setup.pairs)
+    files = inputs.jpegs(pairs.items[-max(CAPTIONED_PICTURES) :], setup.folder, (224, 224))
+    few = few_of(pairs)
+    questions = [
+        {
+            "image": item.media["image"].open(),
+            "question": QUESTION,
+            "answer": item.captions[0],
+            "split": item.split,
+        }
+        for item in few.items
+    ]
+
+    def words(results: dict[str, str]) -> str:
+        counts = (
+            sum(len(line.split("\t")[-1].split()) for line in each.splitlines()) for each in results.values()
+        )
+        return f"words written: {', '.join(map(str, counts))}"
+
+    for command, objective, data in (("caption", "caption", few), ("ask", "answer", questions)):
+        settings = {"preset": "fast", "objective": objective, "fusion": "llava", "word_warm_up": False}
+        model = modalign.train(data, **settings, epochs=2, out=setup.folder / command)
+        exported = modalign.export(model, setup.folder / f"{command}-exported", "transformers")[0].parent
+        search = model.language.beams, model.language.length_penalty, model.language.max_new_tokens
+        peer = partial(
+            python, "-c", PEER_WRITE, exported, str(setup.dtype).removeprefix("torch."), QUESTION, *search
+        )
+        for count in CAPTIONED_PICTURES if command == "caption" else (1,):
+            arguments = [*files[:count], *(["--question", QUESTION] if command == "ask" else [])]
+            yield Row(
+                f"modalign {command}, {count} JPEGs",
+                partial(python, "-m", "modalign", command, model.folder, *arguments),
+                {"transformers": partial(peer, *files[:count])},
+                words,
+            )
 
 
 def compare(setup: Setup) -> Iterator[Row]:

@@ -21,7 +21,9 @@ from scripts.benchmark.inputs import Setup
 from scripts.benchmark.runtimes import Runtime, by_exported_graph, by_torch
 from scripts.benchmark.timing import OURS, Row
 
-LEAST_COSINE = 0.995  # With float32's embedding, for a peer's result to count.
+# Those that move a score by more than a default may, as scripts/measure_precision.py shows.
+TOO_INEXACT = {"image": ("OpenVINO, int8",), "text": ("OpenVINO, int8", "ONNX Runtime, int8")}
+CALIBRATION_ITEMS = 32
 SIDE = 224
 BATCH_TOKENS = 1024
 
@@ -50,8 +52,10 @@ def in_batches(run: Callable[[Any], Tensor], batches: Sequence[Any]) -> Tensor:
         return torch.cat(run_all(batches))
 
 
-def encoding_row(work: str, ours: Callable[[], Tensor], peers: dict[str, Any], exact: Tensor) -> Row:
-    """A peer that returns None has random weights, and is taken as exact."""
+def encoding_row(
+    work: str, modality: str, ours: Callable[[], Tensor], peers: dict[str, Any], exact: Tensor
+) -> Row:
+    """A peer that returns None has random weights."""
 
     def worst_cosine(result: Any) -> float:
         return F.cosine_similarity(torch.as_tensor(result).float().cpu(), exact.cpu()).min().item()
@@ -60,7 +64,7 @@ def encoding_row(work: str, ours: Callable[[], Tensor], peers: dict[str, Any], e
         worst = (f"{name} {worst_cosine(each):.4f}" for name, each in results.items() if each is not None)
         return f"worst cosine with float32: {'; '.join(worst)}"
 
-    return Row(work, ours, peers, quality, lambda each: each is None or worst_cosine(each) >= LEAST_COSINE)
+    return Row(work, ours, peers, quality, TOO_INEXACT[modality])
 
 
 def pictures(setup: Setup) -> Iterator[Row]:
@@ -72,7 +76,12 @@ def pictures(setup: Setup) -> Iterator[Row]:
     compiled, eager = by_torch(plain, setup, compiled=True), by_torch(plain, setup)
     compiled(example)
     by_timm = by_torch(timm.create_model("vit_small_patch14_dinov2", img_size=SIDE, num_classes=0), setup)
-    runtimes = {"transformers": eager, "timm": by_timm, **by_exported_graph(plain, [example], 1, setup)}
+    runtimes = {"transformers": eager, "timm": by_timm}
+    if setup.device.type == "cpu":
+        sample = [
+            encoder.prepare(item.media["image"].open()) for item in setup.pairs.items[:CALIBRATION_ITEMS]
+        ]
+        runtimes |= by_exported_graph(plain, [torch.stack(sample)], setup.folder, setup.dtype)
     settings = [("transformers, compiled", compiled, 4), *((each, run, 4) for each, run in runtimes.items())]
     settings += [(each, runtimes[each], 1) for each in ("timm", "OpenVINO") if each in runtimes]
 
@@ -96,12 +105,11 @@ def pictures(setup: Setup) -> Iterator[Row]:
         ("12-megapixel", (4000, 3000), 8, 4),
     ):
         files = inputs.jpegs(setup.pairs.items[-distinct:], setup.folder, size)
-        reference, files = (
-            exact.encode(files).values[:, 0].repeat(repeats * scale, 1),
-            files * repeats * scale,
-        )
+        reference = exact.encode(files).values[:, 0].repeat(repeats * scale, 1)
+        files *= repeats * scale
         yield encoding_row(
             f"DINOv2-small, {len(files)} {label} JPEGs",
+            "image",
             lambda files=files: encoder.encode(files).values[:, 0].cpu(),
             {
                 f"{each}, batches of {n * scale}": partial(peer, run, n * scale, files)
@@ -117,8 +125,11 @@ def texts(setup: Setup) -> Iterator[Row]:
     name = Settings.text_encoder
     encoder, exact = load_encoder(name), load_encoder(name, precision="float32")
     library = SentenceTransformer(name, device="cpu").to(setup.dtype)
-    example = [torch.ones(3, 7, dtype=torch.long), torch.ones(3, 7, dtype=torch.long)]
-    runtimes = by_exported_graph(MeanToken(transformers.AutoModel.from_pretrained(name)), example, 2, setup)
+    ids, mask = Tokens.pad(
+        [encoder.prepare(item.captions[0]) for item in setup.pairs.items[:CALIBRATION_ITEMS]]
+    )
+    plain = MeanToken(transformers.AutoModel.from_pretrained(name))
+    runtimes = by_exported_graph(plain, [ids, mask.long()], setup.folder, setup.dtype)
 
     def by_length(run: Runtime, given: list[str]) -> Tensor:
         rows = list(map(torch.tensor, library.tokenizer(given, truncation=True)["input_ids"]))
@@ -138,6 +149,7 @@ def texts(setup: Setup) -> Iterator[Row]:
             )
         yield encoding_row(
             f"MiniLM, {len(given)} {label} captions",
+            "text",
             lambda given=given: encoder.encode(given).mean(),
             peers,
             exact.encode(given).mean(),

@@ -23,7 +23,7 @@ from modalign.datasets import Item, load_image
 from modalign.encoders import Tokens
 from modalign.encoders.batching import length_buckets
 from modalign.hardware import autocast
-from modalign.language import LanguageModel, load_language_model
+from modalign.language import LanguageModel, Turn, load_language_model
 from modalign.settings import Settings
 from scripts.benchmark.inputs import Setup, pictures_only
 from scripts.benchmark.timing import OURS, Row
@@ -33,6 +33,8 @@ PEER_PASS_TOKENS = 640  # On a CPU, captions of like length share a pass, so tha
 PEER_KERNELS = ("eager", "sdpa")
 # Pictures, how many are written at once, and beams.
 WRITING_JOBS = ((2, 1, 1), (2, 1, 3), (64, 64, 1), (64, 64, 3))
+ANSWER_TOKENS = 4
+ANSWERING_JOBS = ((1, 1), (8, 8))  # Pictures, and questions on each. Captions stand for the questions.
 CAPTIONER_ITEMS = {"train": 160, "val": 8, "test": 32}
 LLAVA_TIME_FACTOR, LLAVA_STEP_CAPTIONS, LLAVA_RATE = 10, 4, 1e-3
 
@@ -177,35 +179,44 @@ def writing(setup: Setup) -> Iterator[Row]:
     ours = our_model(setup)
     peers = {f"transformers, {kernel}": peer_model(setup, kernel) for kernel in PEER_KERNELS}
 
-    def our_lines(prefix: Tokens, beams: int) -> list[str]:
-        return ours.generate(prefix, ["image"], None, beams, NEW_TOKENS)
-
     @torch.inference_mode()
-    def peer_lines(model: Any, prefix: Tokens, beams: int) -> list[str]:
-        ids = model.generate(
-            **ours.embed_prompt(prefix, ["image"]),
-            num_beams=beams,
-            max_new_tokens=NEW_TOKENS,
-            eos_token_id=ours.tokenizer.stops,
-            pad_token_id=ours.tokenizer.end,
-        )
+    def peer_lines(model: Any, prompts: Any, beams: int, new_tokens: int) -> list[str]:
+        stops = {"eos_token_id": ours.tokenizer.stops, "pad_token_id": ours.tokenizer.end}
+        ids = model.generate(**prompts, num_beams=beams, max_new_tokens=new_tokens, **stops)
         return [ours.tokenizer.decode(row) for row in ids.tolist()]
 
-    def in_batches(
-        write: Callable[[Tokens, int], list[str]], batches: Sequence[Tensor], beams: int
-    ) -> list[str]:
-        return [line for batch in batches for line in write(Tokens.unmasked(batch), beams)]
+    def captions(model: Any, prefixes: Tensor, size: int, beams: int) -> list[str]:
+        lines = []
+        for prefix in map(Tokens.unmasked, prefixes.split(size)):
+            if model is ours:
+                lines += ours.generate(prefix, ["image"], None, beams, NEW_TOKENS)
+            else:
+                lines += peer_lines(model, ours.embed_prompt(prefix, ["image"]), beams, NEW_TOKENS)
+        return lines
+
+    def answers(model: Any, prefix: Tokens, chats: list[list[Turn]]) -> list[str]:
+        if model is not ours:
+            return peer_lines(model, ours.embed_conversations(prefix, chats), 1, ANSWER_TOKENS)
+        return [
+            " ".join(each.partition("\n")[0].split()) for each in ours.reply(prefix, chats, 1, ANSWER_TOKENS)
+        ]
 
     def agreement(results: dict[str, list[str]]) -> str:
         ours, first, second = (results[name] for name in (OURS, *peers))
         same = [sum(map(str.__eq__, first, other)) / len(first) for other in (ours, second)]
         return f"lines equal to the first peer's: ours {same[0]:.0%}, the second peer's {same[1]:.0%}"
 
-    writers = {OURS: our_lines} | {name: partial(peer_lines, model) for name, model in peers.items()}
-    for write in writers.values():
-        in_batches(write, [random_prefixes(ours, 1)], 1)
+    def row(work: str, write: Callable[..., list[str]], *inputs: Any) -> Row:
+        jobs = {name: partial(write, model, *inputs) for name, model in peers.items()}
+        return Row(f"SmolLM2-135M, {work}", partial(write, ours, *inputs), jobs, agreement)
+
+    for model in (ours, *peers.values()):
+        captions(model, random_prefixes(ours, 1), 1, 1)
     for count, size, beams in WRITING_JOBS:
-        batches = random_prefixes(ours, count).split(size)
-        jobs = {name: partial(in_batches, write, batches, beams) for name, write in writers.items()}
-        work = f"SmolLM2-135M, {count} lines of {NEW_TOKENS} tokens, {size} at once, beam width {beams}"
-        yield Row(work, jobs.pop(OURS), jobs, agreement)
+        work = f"{count} lines of {NEW_TOKENS} tokens, {size} at once, beam width {beams}"
+        yield row(work, captions, random_prefixes(ours, count), size, beams)
+    for pictures, each in ANSWERING_JOBS:
+        questions = enumerate(item.captions[0] for item in setup.pairs.items[-pictures * each :])
+        chats = [[Turn("user", [place // each, question])] for place, question in questions]
+        work = f"answers of {ANSWER_TOKENS} tokens, {each} on each of {pictures} pictures"
+        yield row(work, answers, Tokens.unmasked(random_prefixes(ours, pictures)), chats)

@@ -1,7 +1,5 @@
 """Recall from scores, and from embeddings."""
 
-import subprocess
-import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,6 +7,7 @@ import torch
 from clip_benchmark.metrics.zeroshot_retrieval import batchify, recall_at_k
 
 from modalign.evaluation import RECALL_AT, retrieval_metrics
+from scripts.benchmark.commands import python
 from scripts.benchmark.inputs import Setup
 from scripts.benchmark.timing import OURS, Row
 
@@ -47,7 +46,7 @@ def recall(setup: Setup) -> Iterator[Row]:
 def large_recall(setup: Setup) -> Iterator[Row]:
     yield Row(
         "Recall for 100,000 x 100,000 embeddings, in a process of its own",
-        lambda: subprocess.check_output([sys.executable, "-c", LARGE], text=True),
+        lambda: python("-c", LARGE),
         {},
         lambda results: f"mean recall {results[OURS].strip()}",
     )

@@ -14,13 +14,13 @@ OURS = "modalign"
 
 @dataclass
 class Row:
-    """`peers` has each peer at each setting worth a try. Only a result that the row `admits` can count."""
+    """`peers` has each peer at each setting worth a try. The `too_inexact` ones do not count."""
 
     work: str
     ours: Callable[[], Any]
     peers: dict[str, Callable[[], Any]]
     quality: Callable[[dict[str, Any]], str]
-    admits: Callable[[Any], bool] = lambda result: True
+    too_inexact: tuple[str, ...] = ()
 
 
 def measure(run: Callable[[], Any]) -> tuple[Any, float, int]:
@@ -63,7 +63,7 @@ def report(row: Row, least_seconds: float) -> None:
         if times[name][0] < least_seconds / 2:  # So short a run was a warm-up.
             times[name].clear()
             run(name)
-    admitted = [name for name in row.peers if row.admits(results[name])]
+    admitted = [name for name in row.peers if not name.startswith(row.too_inexact)]
     fastest = min(admitted, key=times.__getitem__, default=None)
     while short := [name for name in (OURS, fastest) if name and sum(times[name]) < least_seconds]:
         run(min(short, key=lambda name: sum(times[name])))

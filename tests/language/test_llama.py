@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from modalign.language import llama, runner
+from modalign.language import Turn, llama, runner
 
 IMAGE = ["image"]
 
@@ -53,6 +53,21 @@ def test_a_model_first_used_for_inference_can_train(adapted_model, ragged_prefix
     with torch.inference_mode():
         model.generate(prefix, IMAGE, max_new_tokens=2)
     assert_equals_plain(model, prefix, captions)
+
+
+def test_questions_on_one_picture_read_it_once_and_get_their_own_answers(
+    adapted_model, ragged_prefix, monkeypatch
+):
+    model = adapted_model("llama")
+    prefix, questions = ragged_prefix(model), ("the dog", "the red cat on a square", "the dog", "left")
+    chats = [[Turn("user", [0, question])] for question in questions] + [[Turn("user", [1, "the dog"])]]
+    alone = [model.reply(prefix, [chat], 2, 5)[0] for chat in chats]
+    counts, forward = [], llama.Llama.forward
+    monkeypatch.setattr(
+        llama.Llama, "forward", lambda self, x, *rest: counts.append(len(x)) or forward(self, x, *rest)
+    )
+    assert model.reply(prefix, chats, 2, 5) == alone and len(set(alone)) > 1
+    assert counts[0] < 0.7 * model.embed_conversations(prefix, chats)["attention_mask"].sum()
 
 
 def test_a_used_model_can_be_copied(adapted_model, ragged_prefix, captions):

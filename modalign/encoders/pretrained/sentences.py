@@ -53,10 +53,8 @@ class SentenceHead(nn.Module):
             kind, path = module["type"].rpartition(".")[2], module["path"]
             if kind == "Pooling" and not layers:
                 config = json.loads(checkpoint.file(f"{path}/config.json").read_bytes())
-                modes, skipped = (
-                    _pooling_modes(config),
-                    0 if config.get("include_prompt", True) else prompt_tokens,
-                )
+                modes = _pooling_modes(config)
+                skipped = 0 if config.get("include_prompt", True) else prompt_tokens
             elif kind in ("Dense", "LayerNorm"):
                 layers.append(
                     _load_layer(
