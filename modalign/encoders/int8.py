@@ -15,7 +15,11 @@ from modalign.hardware import compute_dtype
 from modalign.kernels import FrozenLinear, IntegerLinear, OneDnnLinear, has_int8_kernels, weight_state
 
 # Those that scripts/measure_precision.py has shown to keep their scores. See docs/speed.md.
-INT8_BY_DEFAULT = ("facebook/dinov2-small", "sentence-transformers/all-MiniLM-L6-v2")
+INT8_BY_DEFAULT = (
+    "facebook/dinov2-small",
+    "sentence-transformers/all-MiniLM-L6-v2",
+    "google/siglip2-base-patch16-224",
+)
 BLOCK = 16
 HADAMARD = reduce(torch.kron, [torch.tensor([[1.0, 1.0], [1.0, -1.0]])] * 4) / BLOCK**0.5
 TOP, ZERO_POINT = 127, 128

@@ -54,13 +54,13 @@ def open_models(models: Any) -> list[Model]:
 
 def open_media(media: Any) -> list[Subject]:
     """One picture and one sound are fused together. In any other mix, each file stands alone."""
-    alone = [_open_medium(raw) for raw in as_list(media)]
+    alone = [_open_one(raw) for raw in as_list(media)]
     raws = {modality: raw for subject in alone for modality, raw in subject.raws.items()}
     names = {modality: name for subject in alone for modality, name in subject.names.items()}
     return [Subject(raws, names)] if alone and len(raws) == len(alone) else alone
 
 
-def _open_medium(raw: Any) -> Subject:
+def _open_one(raw: Any) -> Subject:
     media = as_media(raw)
     modality, content = detect_modality(media), media.open()
     name = printable(Path(media.name).name)

@@ -111,8 +111,8 @@ def writing(setup: Setup) -> Iterator[Row]:
         return f"words written: {', '.join(map(str, counts))}"
 
     for command, objective, data in (("caption", "caption", few), ("ask", "answer", questions)):
-        settings = {"preset": "fast", "objective": objective, "fusion": "llava", "word_warm_up": False}
-        model = modalign.train(data, **settings, epochs=2, out=setup.folder / command)
+        settings = {"preset": "fast", "objective": objective, "fusion": "llava"}
+        model = modalign.train(data, **settings, epochs=4, out=setup.folder / command)
         exported = modalign.export(model, setup.folder / f"{command}-exported", "transformers")[0].parent
         search = model.language.beams, model.language.length_penalty, model.language.max_new_tokens
         peer = partial(

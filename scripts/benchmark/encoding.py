@@ -23,6 +23,7 @@ from scripts.benchmark.timing import OURS, Row
 
 # Those that move a score by more than a default may, as scripts/measure_precision.py shows.
 TOO_INEXACT = {"image": ("OpenVINO, int8",), "text": ("OpenVINO, int8", "ONNX Runtime, int8")}
+OUR_INT8 = "modalign, int8=True"
 CALIBRATION_ITEMS = 32
 SIDE = 224
 BATCH_TOKENS = 1024
@@ -64,7 +65,7 @@ def encoding_row(
         worst = (f"{name} {worst_cosine(each):.4f}" for name, each in results.items() if each is not None)
         return f"worst cosine with float32: {'; '.join(worst)}"
 
-    return Row(work, ours, peers, quality, TOO_INEXACT[modality])
+    return Row(work, ours, peers, quality, (*TOO_INEXACT[modality], OUR_INT8))
 
 
 def pictures(setup: Setup) -> Iterator[Row]:
@@ -100,6 +101,7 @@ def pictures(setup: Setup) -> Iterator[Row]:
         return None if run is by_timm else embeddings
 
     exact = load_encoder(name, precision="float32", device=setup.device)
+    in_int8 = load_encoder(name, int8=True, device=setup.device)
     for label, size, distinct, repeats in (
         ("224 px", (SIDE, SIDE), 48, 1),
         ("12-megapixel", (4000, 3000), 8, 4),
@@ -114,7 +116,8 @@ def pictures(setup: Setup) -> Iterator[Row]:
             {
                 f"{each}, batches of {n * scale}": partial(peer, run, n * scale, files)
                 for each, run, n in settings
-            },
+            }
+            | {OUR_INT8: lambda files=files: in_int8.encode(files).values[:, 0].cpu()},
             reference,
         )
 
@@ -124,6 +127,7 @@ def texts(setup: Setup) -> Iterator[Row]:
 
     name = Settings.text_encoder
     encoder, exact = load_encoder(name), load_encoder(name, precision="float32")
+    in_int8 = load_encoder(name, int8=True)
     library = SentenceTransformer(name, device="cpu").to(setup.dtype)
     ids, mask = Tokens.pad(
         [encoder.prepare(item.captions[0]) for item in setup.pairs.items[:CALIBRATION_ITEMS]]
@@ -147,12 +151,13 @@ def texts(setup: Setup) -> Iterator[Row]:
             peers[f"sentence-transformers, batches of {size}"] = partial(
                 library.encode, given, batch_size=size
             )
+        peers[OUR_INT8] = partial(in_int8.sentence_embedding, given)
         yield encoding_row(
             f"MiniLM, {len(given)} {label} captions",
             "text",
-            lambda given=given: encoder.encode(given).mean(),
+            partial(encoder.sentence_embedding, given),
             peers,
-            exact.encode(given).mean(),
+            exact.sentence_embedding(given),
         )
 
 

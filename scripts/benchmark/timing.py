@@ -14,13 +14,13 @@ OURS = "modalign"
 
 @dataclass
 class Row:
-    """`peers` has each peer at each setting worth a try. The `too_inexact` ones do not count."""
+    """`peers` has each peer at each setting worth a try. Those `not_counted` are only shown."""
 
     work: str
     ours: Callable[[], Any]
     peers: dict[str, Callable[[], Any]]
     quality: Callable[[dict[str, Any]], str]
-    too_inexact: tuple[str, ...] = ()
+    not_counted: tuple[str, ...] = ()
 
 
 def measure(run: Callable[[], Any]) -> tuple[Any, float, int]:
@@ -63,7 +63,7 @@ def report(row: Row, least_seconds: float) -> None:
         if times[name][0] < least_seconds / 2:  # So short a run was a warm-up.
             times[name].clear()
             run(name)
-    admitted = [name for name in row.peers if not name.startswith(row.too_inexact)]
+    admitted = [name for name in row.peers if not name.startswith(row.not_counted)]
     fastest = min(admitted, key=times.__getitem__, default=None)
     while short := [name for name in (OURS, fastest) if name and sum(times[name]) < least_seconds]:
         run(min(short, key=lambda name: sum(times[name])))
@@ -71,6 +71,6 @@ def report(row: Row, least_seconds: float) -> None:
     seconds = {name: median(runs) for name, runs in times.items()}
     print(f"\n{row.work}" + (f": {seconds[fastest] / seconds[OURS]:.2f}x {fastest}" if fastest else ""))
     for name in contenders:
-        ratio, remark = seconds[name] / seconds[OURS], "" if name in (OURS, *admitted) else " (too inexact)"
+        ratio, remark = seconds[name] / seconds[OURS], "" if name in (OURS, *admitted) else " (not counted)"
         print(f"  {name:<48}{seconds[name]:9.3f} s{ratio:8.2f}x{memory[name] / 1e6:7.0f} MB{remark}")
     print(f"  {row.quality(results)}", flush=True)

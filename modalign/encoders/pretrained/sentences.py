@@ -86,7 +86,7 @@ class SentenceHead(nn.Module):
 
     def embedding(self, tokens: Tokens) -> Tensor:
         """What `forward` gave -> [B, D]."""
-        pooled = tokens.values[:, 0] if self.leads or self.modes == ["cls"] else tokens.mean()
+        pooled = tokens.values[:, 0].clone() if self.leads or self.modes == ["cls"] else tokens.mean()
         return F.normalize(pooled, dim=-1) if self.normalises else pooled
 
 

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 import transformers
 from torch import Tensor
 
+from modalign.encoders.batching import as_list
 from modalign.encoders.pretrained.base import PretrainedEncoder, only_set, side_by_side
 from modalign.encoders.pretrained.sentences import (
     SentenceHead,
@@ -20,6 +21,7 @@ from modalign.errors import ModalignError
 from modalign.kernels import agree
 
 USUAL_MAX_LENGTH = 512
+POOLED_TOGETHER = 32
 
 
 class PretrainedText(PretrainedEncoder, TokenizingEncoder):
@@ -153,10 +155,17 @@ class PretrainedText(PretrainedEncoder, TokenizingEncoder):
         """
         if self.missing_pooling:
             raise ModalignError(f"The pooling is unknown: {self.missing_pooling}")
-        tokens = texts if isinstance(texts, Tokens) else self.encode(texts)
-        if not len(tokens.values):
-            return tokens.mean()
-        return tokens.values[:, 0] if self.aligned else self.head.embedding(tokens)
+        if isinstance(texts, Tokens):
+            if not len(texts.values):
+                return texts.mean()
+            return texts.values[:, 0].clone() if self.aligned else self.head.embedding(texts)
+        # Pooled a few at a time, so that the tokens of all texts are never in memory.
+        embeddings = [
+            self.sentence_embedding(Tokens.pad(rows[start : start + POOLED_TOGETHER]))
+            for rows in self.stream(as_list(texts, "text"))
+            for start in range(0, len(rows), POOLED_TOGETHER)
+        ]
+        return torch.cat(embeddings) if embeddings else torch.empty(0, self.width)
 
     def _padded(self, ids: Tensor, mask: Tensor) -> Tensor:
         return ids.masked_fill(~mask, self.tokenizer.pad_token_id or 0)
