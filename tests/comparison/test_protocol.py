@@ -2,6 +2,7 @@ import json
 import random
 import shlex
 from dataclasses import replace
+from statistics import fmean
 
 import pytest
 import torch
@@ -112,19 +113,26 @@ def test_pictures_find_sounds_when_only_captions_link_them(tmp_path):
 
 
 def test_with_shuffled_captions_every_method_is_at_chance(tmp_path):
-    pairs = load_pairs("scenes")
-    captions = [item.captions for item in pairs.items]
-    random.Random(0).shuffle(captions)
-    items = [
-        replace(item, media={"image": item.media["image"]}, captions=texts)
-        for item, texts in zip(pairs.items, captions, strict=True)
-    ]
-    results = modalign.compare(
-        replace(pairs, items=items), **frozen_towers(), preset="tiny", epochs=4, out=tmp_path
-    )
-    for method in results["methods"].values():
-        low, high = method["intervals"]["mean_recall"]
-        assert low <= results["chance"] <= high
+    """Over four shuffles, since one in twenty of a single run's intervals misses by design."""
+    pairs, gaps, half_widths = load_pairs("scenes"), [], []
+    for shuffle in range(4):
+        captions = random.Random(shuffle).sample([item.captions for item in pairs.items], len(pairs))
+        items = [
+            replace(item, media={"image": item.media["image"]}, captions=texts)
+            for item, texts in zip(pairs.items, captions, strict=True)
+        ]
+        settings = {
+            **frozen_towers(),
+            "preset": "tiny",
+            "epochs": 4,
+            "seeds": 1,
+            "out": tmp_path / str(shuffle),
+        }
+        results = modalign.compare(replace(pairs, items=items), **settings)
+        methods = results["methods"].values()
+        gaps.append([method["mean_recall"] - results["chance"] for method in methods])
+        half_widths += [method["intervals"]["mean_recall"][1] - method["mean_recall"] for method in methods]
+    assert max(abs(fmean(of_method)) for of_method in zip(*gaps, strict=True)) < 0.8 * min(half_widths)
 
 
 def test_the_default_converter_matches_the_default_perceiver(quick):
