@@ -1,5 +1,6 @@
 """Whole commands, from a cold interpreter."""
 
+import csv
 import os
 import subprocess
 import sys
@@ -21,6 +22,7 @@ QUERY = "a dog runs on the grass"
 QUESTION = "What does this show?"
 INDEXED_PICTURES = 400
 CAPTIONED_PICTURES = (1, 24)
+COMPARED_ITEMS = {"train": 1000, "val": 200, "test": 200}
 PEER_SEARCH = f"""
 from sentence_transformers import SentenceTransformer
 SentenceTransformer({Settings.text_encoder!r}, local_files_only=True).encode({QUERY!r})
@@ -129,14 +131,25 @@ def writing(setup: Setup) -> Iterator[Row]:
 
 
 def compare(setup: Setup) -> Iterator[Row]:
-    def run(threads: int) -> str:
+    def run(data: object, threads: int) -> str:
         out = tempfile.mkdtemp(dir=setup.folder)
-        return python("-m", "modalign", "compare", "--out", out, OMP_NUM_THREADS=str(threads))
+        return python("-m", "modalign", "compare", "--data", data, "--out", out, OMP_NUM_THREADS=str(threads))
 
-    modalign.inspect(Settings.data)  # The scenes are generated outside the timing.
-    yield Row(
-        f"modalign compare, the default synthetic scenes, on {torch.get_num_threads()} cores",
-        partial(run, torch.get_num_threads()),
-        {"itself on one core": partial(run, 1)},
-        lambda results: results[OURS],
-    )
+    table, cores = setup.folder / "pairs.csv", torch.get_num_threads()
+    items = [item for split, count in COMPARED_ITEMS.items() for item in setup.pairs.split(split)[:count]]
+    with table.open("w", encoding="utf-8", newline="") as file:
+        rows = ((item.media["image"].open(), text, item.split) for item in items for text in item.captions)
+        csv.writer(file).writerows([("image", "caption", "split"), *rows])
+    # The scenes are generated, and the features cached, outside the timing.
+    modalign.inspect(Settings.data)
+    modalign.compare(table, methods=["cca"], out=setup.folder / "cached")
+    for data, name in (
+        (Settings.data, "the default synthetic scenes"),
+        (table, f"{len(items):,} cached pictures"),
+    ):
+        yield Row(
+            f"modalign compare, {name}, on {cores} cores",
+            partial(run, data, cores),
+            {"itself on one core": partial(run, data, 1)},
+            printed,
+        )

@@ -69,6 +69,7 @@ def report(row: Row, least_seconds: float) -> None:
         run(min(short, key=lambda name: sum(times[name])))
 
     seconds = {name: median(runs) for name, runs in times.items()}
+    fastest = min(admitted, key=seconds.__getitem__, default=None)  # The turns may have changed it.
     print(f"\n{row.work}" + (f": {seconds[fastest] / seconds[OURS]:.2f}x {fastest}" if fastest else ""))
     for name in contenders:
         ratio, remark = seconds[name] / seconds[OURS], "" if name in (OURS, *admitted) else " (not counted)"
