@@ -17,7 +17,9 @@ from modalign.kernels import FrozenLinear, IntegerLinear, OneDnnLinear, has_int8
 # Those that scripts/measure_precision.py has shown to keep their scores. See docs/speed.md.
 INT8_BY_DEFAULT = (
     "facebook/dinov2-small",
+    "facebook/dinov2-base",
     "sentence-transformers/all-MiniLM-L6-v2",
+    "sentence-transformers/all-mpnet-base-v2",
     "google/siglip2-base-patch16-224",
 )
 BLOCK = 16
