@@ -265,14 +265,14 @@ def _attend_by_batched_products(
     query, bias = query * (scaling or width**-0.5), attention_mask
     if gap := -length % SOFTMAX_BLOCK if length < SHORT_ROW else 0:
         key, value = (F.pad(each, (0, 0, 0, gap)) for each in (key, value))
-        bias = query.new_zeros(query.shape[2], length) if bias is None else bias
+        bias = query.new_zeros(1, 1, query.shape[2], length) if bias is None else bias
         bias = F.pad(bias, (0, gap), value=-torch.inf)
     step = max(CACHED_SCORES // (heads * query.shape[2] * (length + gap)), 1)
     attended = query.new_empty(items, query.shape[2], heads, value.shape[3])
     for block in (slice(start, start + step) for start in range(0, items, step)):
         scores = query[block].contiguous() @ key[block].contiguous().mT
         if bias is not None:
-            scores += bias.expand(items, -1, -1, -1)[block] if bias.dim() == 4 else bias
+            scores += bias.expand(items, -1, -1, -1)[block]
         attended[block] = (scores.softmax(-1) @ value[block].contiguous()).transpose(1, 2)
     return attended, None
 

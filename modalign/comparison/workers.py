@@ -32,9 +32,8 @@ def run_jobs(jobs: Sequence[Callable[[], Result]], device: torch.device) -> list
     workers = count_workers(len(jobs), device)
     if workers == 1:
         return [job() for job in jobs]
-    torch.optim.SGD(
-        [torch.zeros(1)]
-    )  # The first optimizer imports torch's compiler. Workers then share that.
+    # The first optimizer imports torch's compiler. Workers then share that.
+    torch.optim.SGD([torch.zeros(1)])
     context = multiprocessing.get_context("fork")
     lifeline, held_end = context.Pipe(duplex=False)
     pool = ProcessPoolExecutor(workers, context, _start_worker, (jobs, lifeline, held_end))

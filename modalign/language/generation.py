@@ -6,7 +6,6 @@ prompt is read once, the key-value cache is never reordered, and a finished item
 
 import inspect
 from collections.abc import Collection, Sequence
-from itertools import accumulate
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -14,7 +13,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from modalign.language.loss import Embed, attention_bias, log_normalizers
-from modalign.language.prompts import pad, padding_mask
+from modalign.language.prompts import pad, padding_mask, trie_slots
 
 TOP_K_BLOCK = 128
 
@@ -90,7 +89,7 @@ def beam_search(
     positions = (real.cumsum(1) - 1).clamp(min=0)
     itself = torch.eye(real.shape[1], dtype=torch.bool, device=device)  # Keeps the padding finite.
     visible = (real[:, None] | itself).tril()
-    nodes = pad(_trie_nodes(prompts), device, left=True)
+    nodes = pad(trie_slots(prompts), device, fill=-1, left=True)
     logits = decoder.step(embed(pad(prompts, device, left=True)), positions, visible, last=1, nodes=nodes)
     visible, positions = visible[:, -1:], positions[:, -1:].expand(-1, beams)
     itself = torch.eye(beams, dtype=torch.bool, device=device)
@@ -151,16 +150,6 @@ class _Search:
 
     def _score(self, beam: Beam) -> float:
         return beam.log_probability / len(beam.ids) ** self.length_penalty
-
-
-def _trie_nodes(prompts: Sequence[list[int]]) -> list[list[int]]:
-    """A number above 0 for each token. Prompts that begin alike, as with one picture, share those."""
-    nodes: dict[tuple[int, int], int] = {}
-
-    def child(parent: int, id_: int) -> int:
-        return nodes.setdefault((parent, id_), len(nodes) + 1)
-
-    return [list(accumulate(prompt, child, initial=0))[1:] for prompt in prompts]
 
 
 def _compact(alive: list[bool]) -> list[int]:

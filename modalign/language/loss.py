@@ -22,7 +22,7 @@ from torch.nn import functional
 
 from modalign.hardware import upload
 from modalign.language.llama import Llama
-from modalign.language.prompts import Example, pad, padding_mask
+from modalign.language.prompts import Example, pad, padding_mask, trie_slots
 
 Groups = Sequence[Sequence[Example]]
 Embed = Callable[[Tensor], Tensor]
@@ -119,18 +119,15 @@ class Row:
         self.positions: list[int] = []
         self.targets: list[Target] = []
         self._parents: list[int] = []
-        slots: dict[tuple[int, int], int] = {}
-        for index, (ids, loss_mask) in examples.items():
-            parent = -1
-            for position, id_ in enumerate(ids[:-1]):
-                slot = slots.setdefault((parent, id_), len(self.ids))
+        paths = trie_slots(example.ids[:-1] for example in examples.values())
+        for (index, (ids, loss_mask)), path in zip(examples.items(), paths, strict=True):
+            for position, (parent, slot) in enumerate(pairwise([-1, *path])):
                 if slot == len(self.ids):
-                    self.ids.append(id_)
+                    self.ids.append(ids[position])
                     self.positions.append(position)
                     self._parents.append(parent)
                 if loss_mask[position + 1]:
                     self.targets.append((slot, ids[position + 1], index))
-                parent = slot
 
     def visibility(self, length: int) -> np.ndarray:
         """[L, L], True where a slot may attend to another. Padding sees itself, to stay finite."""

@@ -67,7 +67,6 @@ class LanguageModel(nn.Module):
         )
         self.adapters = Adapters(model, settings) if settings.get("lora_rank") else None
         self.runner = Runner(model, self.tokenizer, self.adapters, settings, trainable)
-        self._context = self.runner.context
         self.train(trainable)
 
     def settings(self) -> dict[str, Any]:
@@ -242,7 +241,7 @@ class LanguageModel(nn.Module):
             if max_new_tokens > self._room_after(len(prompts[-1])):
                 raise ModalignError(
                     f"The conversation ({len(prompts[-1])} tokens) and the reply ({max_new_tokens}) are too "
-                    f"long for {self._settings['name']}, which reads at most {self._context} tokens. "
+                    f"long for {self._settings['name']}, which reads at most {self.runner.context} tokens. "
                     "Leave out early turns, or ask for fewer new tokens."
                 )
         if options.get("streamer") is not None and (len(prompts) > 1 or beams > 1):
@@ -350,13 +349,13 @@ class LanguageModel(nn.Module):
 
     @property
     def _conversation_limit(self) -> int:
-        return int(min(MAX_CONVERSATION_TOKENS, self._context))
+        return int(min(MAX_CONVERSATION_TOKENS, self.runner.context))
 
     def _room_after(self, prompt_tokens: int) -> float:
         """How many tokens the model can write after a prompt of this length."""
         if self.encoder_decoder:
-            return self._context - 1 if prompt_tokens <= self._context else 0
-        return self._context - prompt_tokens
+            return self.runner.context - 1 if prompt_tokens <= self.runner.context else 0
+        return self.runner.context - prompt_tokens
 
     def _check_length(self, template: Template, prefix_tokens: int, new_tokens: int) -> None:
         text_tokens = len(template.before) + len(template.after)
@@ -364,7 +363,8 @@ class LanguageModel(nn.Module):
             raise ModalignError(
                 f"The prompt ({text_tokens} tokens), the prefix ({prefix_tokens}) and the caption "
                 f"({new_tokens}) are too long for {self._settings['name']}, which reads at most "
-                f"{self._context} tokens. Shorten the prompt, or ask for fewer prefix tokens or new tokens."
+                f"{self.runner.context} tokens. Shorten the prompt, or ask for fewer prefix tokens "
+                "or new tokens."
             )
 
     def _splice(self, template: Template, prefix: Tokens, new_tokens: int) -> list[list[int]]:

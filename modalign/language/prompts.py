@@ -6,9 +6,9 @@ plain lists, and embedded once at the end.
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Sequence, Sized
 from datetime import date
-from itertools import groupby
+from itertools import accumulate, groupby
 from typing import Any, NamedTuple
 
 import regex
@@ -328,6 +328,16 @@ def prefix_ids(mask: Tensor) -> list[list[int]]:
     ]
 
 
+def trie_slots(rows: Iterable[list[int]]) -> list[list[int]]:
+    """Each id's slot, counted from 0 in order of first use. Rows that begin alike share those slots."""
+    slots: dict[tuple[int, int], int] = {}
+
+    def child(parent: int, id_: int) -> int:
+        return slots.setdefault((parent, id_), len(slots))
+
+    return [list(accumulate(row, child, initial=-1))[1:] for row in rows]
+
+
 def pad(rows: Sequence[list[int]], device: torch.device, *, fill: int = 0, left: bool = False) -> Tensor:
     """Lists of any lengths in, [R, L] out."""
     length = max(map(len, rows))
@@ -336,6 +346,6 @@ def pad(rows: Sequence[list[int]], device: torch.device, *, fill: int = 0, left:
     return upload(torch.tensor(padded, dtype=torch.long), device)
 
 
-def padding_mask(rows: Sequence[list[int]], device: torch.device, *, left: bool = False) -> Tensor:
+def padding_mask(rows: Sequence[Sized], device: torch.device, *, left: bool = False) -> Tensor:
     """[R, L], 1 where `pad` puts an id and 0 where it fills."""
     return pad([[1] * len(row) for row in rows], device, left=left)

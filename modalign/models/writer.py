@@ -11,7 +11,7 @@ from modalign.encoders.batching import restore_order
 from modalign.features.conversations import ConversationBatch, Turns
 from modalign.features.dataset import CaptionBatch, Chunk
 from modalign.fusion import PrefixScale
-from modalign.language.prompts import Turn
+from modalign.language.prompts import Turn, padding_mask
 from modalign.models.connector import Connector, Encoded, Loss
 from modalign.models.spec import LANGUAGE_TOWER, ModelSpec
 
@@ -23,10 +23,6 @@ class Writer(Connector):
         super().__init__(spec, dropout)
         assert spec.language is not None and self.fusion is not None
         self.prompt = spec.language.prompt
-        self.has_budget = bool(self.fusion.num_tokens)
-        self.is_built_in = type(self.fusion).__module__.startswith(
-            "modalign."
-        )  # A user's may mask any token.
         self.prefix_norm = PrefixScale(
             spec.output_dim, spec.language.embedding_scale, self.fusion.normalised_prefix
         )
@@ -53,8 +49,9 @@ class Writer(Connector):
     def _prefix(self, media: Mapping[str, Encoded]) -> Tokens:
         """The same with its mask on the CPU, where prompts are laid out. Reading it would wait for a GPU."""
         values, mask = self.output_tokens(media)
-        on_grids = all(tokens.layout.grid for tokens, _ in media.values())
-        is_full = self.is_built_in and (on_grids or (self.has_budget and not self.token_rate))
+        built_in = type(self.fusion).__module__.startswith("modalign.")  # A user's may mask any token.
+        fills_budget = self.fusion and self.fusion.num_tokens and not self.token_rate
+        is_full = built_in and (fills_budget or all(tokens.layout.grid for tokens, _ in media.values()))
         return Tokens(values, torch.ones(mask.shape, dtype=torch.bool) if is_full else mask.cpu())
 
     def prefixes(self, chunks: Sequence[Chunk]) -> Tokens | None:
@@ -62,10 +59,9 @@ class Writer(Connector):
         rows = restore_order(
             (chunk.places.tolist(), self._prefix(self.encode(chunk)).rows()) for chunk in chunks
         )
-        if not rows:
-            return None
-        values, lengths = Tokens.pad(rows).values, torch.tensor(list(map(len, rows)))
-        return Tokens(values, torch.arange(values.shape[1]) < lengths[:, None])
+        return (
+            Tokens(Tokens.pad(rows).values, padding_mask(rows, torch.device("cpu")).bool()) if rows else None
+        )
 
     def prompt_for(self, modalities: Iterable[str]) -> str | None:
         """The training prompt, less the placeholders of modalities that are absent."""
