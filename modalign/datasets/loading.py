@@ -160,7 +160,7 @@ def _refusal(pairs: Pairs, problems: list[Problem]) -> str:
         rest = len(problems) - MAX_PROBLEMS_IN_ERROR
         lines.append(f"  and {rest:,} more; `modalign inspect --json` lists all.")
     if pairs.items:
-        lines.append("Mend them, or pass --skip-bad to leave them out.")
+        lines.append("Fix them, or pass --skip-bad to leave them out.")
     else:
         lines.append("No row is usable, even with --skip-bad. If the media lie elsewhere, pass --media-root.")
     return "\n".join(lines)

@@ -167,7 +167,7 @@ def _ffmpeg(file: File) -> Iterator[tuple[Any, Any]]:
             yield container, container.streams.audio[0]
     except av.FFmpegError as error:
         raise ValueError(
-            "it is damaged, or none of WAV, FLAC, MP3, Ogg, M4A and their kin. "
+            "it is damaged, or none of WAV, FLAC, MP3, Ogg, M4A and similar formats. "
             "If a player opens it, convert it with: ffmpeg -i INPUT OUTPUT.flac"
         ) from error
 

@@ -160,7 +160,7 @@ def test_the_id_column_is_the_one_that_names_the_media(tmp_path):
     assert captions_of(pairs) == {0: ["zero"], 1: ["one"]} and pairs.columns["file"] == "image_id"
 
 
-def test_a_search_never_picks_a_namesake(tmp_path):
+def test_a_search_never_picks_another_file_of_the_same_name(tmp_path):
     write_pictures(tmp_path / "full", 2)
     write(tmp_path / "thumbnails/0.png", picture(7))
     with pytest.raises(ModalignError, match="fits several files.*`media_root`"):
@@ -374,7 +374,7 @@ def test_a_class_number_beside_a_picture_is_its_caption():
     assert load_pairs([(np.ones((28, 28), "uint8"), 7)]).items[0].captions == ("7",)
 
 
-def test_namesakes_in_dev_and_val_folders_stay_apart(tmp_path):
+def test_files_of_one_name_in_dev_and_val_folders_stay_apart(tmp_path):
     for number, split in enumerate(("dev", "val", "eval")):
         write(tmp_path / f"data/{split}/a.png", picture(number))
         write(tmp_path / f"captions/{split}.csv", f"file_name,caption\na.png,{split}\n")

@@ -64,7 +64,7 @@ class Locator:
     def lookup(self, names: Sequence[str], modality: str | None, youtube: bool = False) -> Lookup:
         """Take the names as paths. Only if none of them exists, search for files of those names.
 
-        The choice holds for the whole column, so a missing file is never replaced by a namesake.
+        The choice holds for the whole column, so a missing file is never replaced by another of its name.
         """
         paths = [self.as_written(name).path for name in names if not is_url(name)]
         if found := list(filter(os.path.isfile, paths)):
@@ -144,7 +144,7 @@ class _Search(NamedTuple):
     files: _Index
     depth: int
     example: Path
-    has_namesakes: bool
+    has_repeated_names: bool
 
     def find(self, name: str, split: str | None) -> list[FileMedia]:
         name = name.strip()
@@ -152,7 +152,7 @@ class _Search(NamedTuple):
         if not paths:  # Where it should have been. The checking of files names it.
             suffix = "" if modality_of(name) else self.example.suffix
             return [self.locator.media(self.example.parent / (name + suffix))]
-        if self.has_namesakes and (label := (split and _label(split)) or self.locator.label):
+        if self.has_repeated_names and (label := (split and _label(split)) or self.locator.label):
             shared = len(self.locator.nearby[0].parts)
             labels = {path: {*map(_label, path.parts[shared:-1])} - {None} for path in paths}
             # "dev" and "val" are one split, unless the folders have both.

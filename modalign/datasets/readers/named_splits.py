@@ -14,10 +14,11 @@ from modalign.datasets.messages import counted, examples
 from modalign.datasets.modality import modality_of
 from modalign.datasets.options import ReadOptions
 from modalign.datasets.readers.columns import normalise
+from modalign.datasets.readers.delimited import FLICKR_LAYOUT
 from modalign.datasets.readers.folders import CLASS_LAYOUT
 from modalign.datasets.readers.locating import path_parts
 from modalign.datasets.readers.rows import Reading, Row
-from modalign.datasets.readers.text import FLICKR_LAYOUT, numbered_lines, read_text
+from modalign.datasets.readers.text import numbered_lines, read_text
 from modalign.datasets.split_names import (
     HELD_OUT,
     PLAIN_NAMES,

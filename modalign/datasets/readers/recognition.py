@@ -12,18 +12,18 @@ from modalign.datasets.messages import examples
 from modalign.datasets.modality import modality_of
 from modalign.datasets.options import ReadOptions
 from modalign.datasets.readers.columns import NotACaptionFile
+from modalign.datasets.readers.delimited import (
+    is_token_file_name,
+    is_token_text,
+    read_delimited,
+    read_token_file,
+)
 from modalign.datasets.readers.folders import Sample, pair_files, read_class_folders, read_side_by_side
 from modalign.datasets.readers.json_files import read_json
 from modalign.datasets.readers.parquet import read_parquet
 from modalign.datasets.readers.rows import Reading, join_readings
 from modalign.datasets.readers.shards import GZIPPED_SUFFIXES, read_shard
-from modalign.datasets.readers.text import (
-    is_token_file_name,
-    is_token_text,
-    read_delimited,
-    read_text,
-    read_token_file,
-)
+from modalign.datasets.readers.text import read_text
 from modalign.datasets.split_names import (
     labels_of_files,
     parse_name,
@@ -344,7 +344,7 @@ def _one_for_each_split(folder: Path, readings: dict[Path, Reading]) -> dict[Pat
 def _read_classes(contents: _Contents, refusals: dict[Path, str], options: ReadOptions) -> Reading:
     """Folder names are captions only if no file that could not be read is likely to hold the real ones."""
     folder, samples = contents.folder, contents.samples
-    # A split list holds no captions, nor does its twin in another format.
+    # A split list holds no captions, nor does a copy of it in another format.
     lists = {
         path.with_suffix(".txt")
         for path in contents.candidates

@@ -149,9 +149,8 @@ def _conversation(cells: Cells, columns: Columns, media: list[Attachment], locat
 def _captions(cells: Cells, columns: Columns) -> list[str]:
     texts = []
     for column in columns.captions:
-        if not is_blank(
-            value := cells.get(column)
-        ):  # An item may have fewer captions than there are columns.
+        # An item may have fewer captions than there are columns.
+        if not is_blank(value := cells.get(column)):
             texts += _texts(value, "caption")
     return texts or [""]
 
