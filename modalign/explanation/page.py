@@ -9,7 +9,7 @@ import torch
 
 from modalign.encoders import Encoder
 from modalign.errors import ModalignError
-from modalign.explanation.drawing import canvas_uri, matrix_uri, overlay_uris
+from modalign.explanation.canvases import canvas_uri, matrix_uri, overlay_uris
 from modalign.explanation.fusions import shares, view_fusion
 from modalign.explanation.sentences import follow_word
 from modalign.explanation.subjects import DEFAULT_TEXT_ENCODER, open_media, open_models, open_text_encoder

@@ -4,26 +4,23 @@ import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 import torch
 
-from modalign.errors import BadArgument, import_extra
-from modalign.exporting.graph import Graph
-from modalign.exporting.llava import check_exportable, write_llava
-from modalign.exporting.tracing import write_graph
-from modalign.features.dataset import JOINT, modalities_of
+from modalign.errors import BadArgument
+from modalign.exporting.llava import write_llava
+from modalign.exporting.onnx_graphs import write_onnx
 from modalign.models.folder import load
 from modalign.models.model import Model, build_model
 from modalign.models.weights import own_state
-from modalign.progress import note
 from modalign.storage import STAGING_FOLDER, claim_folder, write_versioned
 
 EXPORT_FILE = "export.json"
+WRITERS = {"onnx": write_onnx, "transformers": write_llava}
 
 
 def export(model: Model | str | Path, out: str | Path, format: str = "onnx") -> list[Path]:
-    """Write a model in float32 for other tools, and check it against ourselves. Returns the files written.
+    """Write a model in float32 for other tools, and check its outputs. Returns the files written.
 
     Args:
         model: A model, its folder or its Hugging Face id.
@@ -36,38 +33,6 @@ def export(model: Model | str | Path, out: str | Path, format: str = "onnx") -> 
     with _staged(out) as folder, torch.random.fork_rng(devices=[]):
         write_versioned(folder / EXPORT_FILE, "export", WRITERS[format](_in_float32(model), folder))
     return sorted(path for path in out.rglob("*") if path.is_file())
-
-
-def _write_transformers(model: Model, folder: Path) -> dict[str, Any]:
-    check_exportable(model.spec)
-    write_llava(model, folder)
-    return {"class": "LlavaForConditionalGeneration"}
-
-
-def _write_onnx(model: Model, folder: Path) -> dict[str, Any]:
-    for module in ("onnx", "onnxscript", "onnxruntime"):
-        import_extra(module, "onnx")
-    graphs = {name: Graph(model, modalities) for name, modalities in _views(model).items()}
-    modalities = [name for name in graphs if name != JOINT]
-    content: dict[str, Any] = {
-        "preprocessing": {name: _save_preprocessing(model, name, folder) for name in modalities},
-        "graphs": {},
-    }
-    for name, graph in graphs.items():
-        note(f"Exporting {name}.onnx.")
-        content["graphs"][f"{name}.onnx"] = write_graph(graph, folder / f"{name}.onnx")
-    if model.spec.language:
-        content["prompt"] = model.spec.language.prompt
-    return content
-
-
-WRITERS = {"onnx": _write_onnx, "transformers": _write_transformers}
-
-
-def _views(model: Model) -> dict[str, tuple[str, ...]]:
-    """The modalities that each graph takes."""
-    media = {view: modalities_of(view, model.spec.media) for view in model.spec.views}
-    return media if model.spec.language else {"text": ("text",), **media}
 
 
 def _in_float32(model: Model | str | Path) -> Model:
@@ -83,15 +48,6 @@ def _in_float32(model: Model | str | Path) -> Model:
                 state, strict=False
             )
     return copy
-
-
-def _save_preprocessing(model: Model, modality: str, folder: Path) -> dict[str, Any]:
-    files = folder / modality
-    files.mkdir()
-    settings = model.encoder(modality).save_preprocessing(files)
-    if not any(files.iterdir()):
-        files.rmdir()
-    return {"encoder": model.spec.encoders[modality].name, **settings}
 
 
 @contextmanager

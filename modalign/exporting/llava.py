@@ -31,7 +31,7 @@ JOIN_PARTS = (
 )
 
 
-def check_exportable(spec: ModelSpec) -> None:
+def _check_exportable(spec: ModelSpec) -> None:
     """Refuse, from the config alone, what no class of transformers can hold."""
     if not spec.language:
         raise ModalignError("transformers has no class for a retrieval model. Export it as ONNX.")
@@ -58,10 +58,11 @@ def check_exportable(spec: ModelSpec) -> None:
     )
 
 
-def write_llava(model: Model, folder: Path) -> None:
-    """`model` is in float32 on the CPU."""
+def write_llava(model: Model, folder: Path) -> dict[str, Any]:
+    """`model` is in float32 on the CPU. Returns what `export.json` says of the files."""
     import transformers
 
+    _check_exportable(model.spec)
     assert isinstance(model, TextModel)
     encoder: Any = model.encoder("image")
     language_model, prompts = model.language_model, model.language_model.tokenizer
@@ -120,6 +121,7 @@ def write_llava(model: Model, folder: Path) -> None:
         chat_template=_chat_template(model),
     ).save_pretrained(folder)
     _check_against(model, folder, encoder.input_size)
+    return {"class": type(llava).__name__}
 
 
 def _merged_decoder(model: TextModel, checkpoint: Checkpoint) -> Any:
@@ -171,7 +173,7 @@ def _chat_template(model: TextModel) -> str:
 
 @torch.no_grad()
 def _check_against(model: TextModel, folder: Path, size: tuple[int, int]) -> None:
-    """Open the folder as a user of transformers would, and hold its logits against ours."""
+    """Open the folder as a user of transformers would, and compare its logits with ours."""
     import transformers
 
     processor = transformers.AutoProcessor.from_pretrained(folder)
@@ -195,9 +197,7 @@ def _check_against(model: TextModel, folder: Path, size: tuple[int, int]) -> Non
     expected = language_model.model(**own).logits
     actual = stock(**inputs).logits[..., : expected.shape[-1]]
     if actual.shape != expected.shape:
-        raise ModalignError(
-            "Cannot export: transformers' processor would tokenise the prompt otherwise than we do."
-        )
+        raise ModalignError("Cannot export: transformers' processor would tokenise the prompt differently.")
     if not (gap := (actual - expected).abs().max() / expected.abs().max()) <= TOLERANCE:
         raise ModalignError(
             f"Cannot export: transformers' logits differ from ours by {gap:.2g}, above {TOLERANCE:g}."

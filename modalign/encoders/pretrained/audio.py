@@ -19,7 +19,6 @@ from modalign.errors import ModalignError
 
 WHISPER_MIN_SECONDS = 1.0
 WAVEFORM_WINDOW_SECONDS = 20
-AST_CLASS_TOKENS = 2
 
 
 class PretrainedAudio(PretrainedEncoder):
@@ -76,7 +75,7 @@ class WhisperAudio(PretrainedAudio):
 
 
 class WaveformAudio(PretrainedAudio):
-    """wav2vec2 and its kin, on raw samples."""
+    """wav2vec2 and similar models, on raw samples."""
 
     window = WAVEFORM_WINDOW_SECONDS * SAMPLE_RATE
 
@@ -154,6 +153,8 @@ class WaveformAudio(PretrainedAudio):
 class SpectrogramTransformerAudio(PretrainedAudio):
     """AST takes windows of one fixed length. Its patches come out in time order, class tokens first."""
 
+    class_tokens = 2
+
     def load_model(self, dtype: torch.dtype) -> Any:
         self.extractor = self.checkpoint.load(transformers.AutoFeatureExtractor)
         model = self.checkpoint.model(transformers.AutoModel, dtype)
@@ -161,8 +162,8 @@ class SpectrogramTransformerAudio(PretrainedAudio):
         self.rows = (model.config.num_mel_bins - model.config.patch_size) // model.config.frequency_stride + 1
         self.time_stride = model.config.time_stride
         patches = self.rows * ((self.window - model.config.patch_size) // self.time_stride + 1)
-        self.window_tokens = AST_CLASS_TOKENS + patches
-        self.layout = Layout(AST_CLASS_TOKENS, rate=patches * SAMPLE_RATE / (self.window * HOP_SAMPLES))
+        self.window_tokens = self.class_tokens + patches
+        self.layout = Layout(self.class_tokens, rate=patches * SAMPLE_RATE / (self.window * HOP_SAMPLES))
         # What the extractor fills a window up with.
         self.fill = float(self.extractor.normalize(0.0)) if self.extractor.do_normalize else 0.0
         return model
@@ -187,16 +188,16 @@ class SpectrogramTransformerAudio(PretrainedAudio):
         return (
             tokens
             if self.repeat_class_tokens
-            else _average_leading(tokens, self.window_tokens, AST_CLASS_TOKENS)
+            else _average_leading(tokens, self.window_tokens, self.class_tokens)
         )
 
     def _encode_window(self, frames: Tensor, mask: Tensor) -> Tokens:
         """AST attends to the fill, as it was trained to. Patches that start in it are masked afterwards."""
         hidden = side_by_side(self.hidden_states(input_values=frames))
-        classes, patches = hidden[:, :AST_CLASS_TOKENS], hidden[:, AST_CLASS_TOKENS:]
+        classes, patches = hidden[:, : self.class_tokens], hidden[:, self.class_tokens :]
         by_time = patches.unflatten(1, (self.rows, -1)).transpose(1, 2).flatten(1, 2)
         starts = torch.arange(by_time.shape[1], device=mask.device) // self.rows * self.time_stride
-        return Tokens(torch.cat([classes, by_time], 1), mask[:, F.pad(starts, (AST_CLASS_TOKENS, 0))])
+        return Tokens(torch.cat([classes, by_time], 1), mask[:, F.pad(starts, (self.class_tokens, 0))])
 
 
 class ClapAudio(PretrainedAudio):
