@@ -1,6 +1,6 @@
-"""Find re-saved, resized and re-encoded copies, so that carving keeps them together.
+"""Find re-saved, resized, mirrored and re-encoded copies, so that carving keeps them together.
 
-A signature is a short vector of length 127, stored as int8. Copies have a high cosine, and the products of
+A signature is a short int8 vector with a norm of 127. Copies have a high cosine, and the products of
 such integers are exact, so the search gives the same groups on every machine.
 """
 
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 MIN_COSINE = {"image": 0.93, "audio": 0.88}
 SURE_COSINE = 0.99
-SIGNATURE_LENGTH = 127
+SIGNATURE_NORM = 127
 
 PICTURE_SIDE = 64  # Decoding any smaller shifts the edges of a JPEG whose size is no multiple of 8.
 THUMBNAIL_SIDE = 32
@@ -51,6 +51,15 @@ def picture_signature(picture: Image.Image) -> bytes | None:
     colour = spectra[1:, :COLOUR_FREQUENCIES, :COLOUR_FREQUENCIES]
     vector = np.concatenate([spectra[0].ravel(), 2 * colour.ravel()])
     return _quantise(vector) if np.linalg.norm(vector) >= MIN_PICTURE_DETAIL else None
+
+
+def _mirrored(signatures: list[bytes]) -> list[bytes]:
+    """Those of the same pictures flipped left to right, which negates the odd horizontal frequencies."""
+    import numpy as np
+
+    sides = BRIGHTNESS_FREQUENCIES, COLOUR_FREQUENCIES, COLOUR_FREQUENCIES
+    signs = np.concatenate([np.tile((-1) ** np.arange(side), side) for side in sides]).astype("int8")
+    return [(np.frombuffer(signature, "int8") * signs).tobytes() for signature in signatures]
 
 
 def sound_signature(blocks: Iterable[tuple["np.ndarray", int]]) -> bytes | None:
@@ -90,7 +99,7 @@ def _band_energies(blocks: Iterable[tuple["np.ndarray", int]]) -> "np.ndarray":
 
 
 def _quantise(vector: "np.ndarray") -> bytes:
-    return (vector * (SIGNATURE_LENGTH / (vector @ vector) ** 0.5)).round().astype("int8").tobytes()
+    return (vector * (SIGNATURE_NORM / (vector @ vector) ** 0.5)).round().astype("int8").tobytes()
 
 
 def group_near_copies(items: list[Item], signatures: Mapping[str, bytes], notes: list[str]) -> list[Item]:
@@ -105,11 +114,18 @@ def group_near_copies(items: list[Item], signatures: Mapping[str, bytes], notes:
         for modality, media in items[index].attachments
         if media.digest in signatures
     }
-    links = []
+    matches = []
     for modality, least in MIN_COSINE.items():
         digests = sorted(digest for kind, digest in group_of if kind == modality)
-        for cosine, first, second in similar_pairs([signatures[digest] for digest in digests], least):
-            links.append((cosine, group_of[modality, digests[first]], group_of[modality, digests[second]]))
+        owners, vectors = (
+            [group_of[modality, each] for each in digests],
+            [signatures[each] for each in digests],
+        )
+        if modality == "image":
+            owners, vectors = owners * 2, vectors + _mirrored(vectors)
+        matches += [
+            (cosine, owners[one], owners[other]) for cosine, one, other in similar_pairs(vectors, least)
+        ]
 
     # Each of many look-alikes is near the next, and they would chain into one group. So the nearest are
     # joined first, and only up to a size that still leaves something to carve.
@@ -117,7 +133,7 @@ def group_near_copies(items: list[Item], signatures: Mapping[str, bytes], notes:
     limit_if_sure = max(limit, 2 * len(groups) // 3)
     sets, sizes = DisjointSets(), Counter(map(str, range(len(groups))))
     left = len(groups)
-    for cosine, *ends in sorted(links, reverse=True):
+    for cosine, *ends in sorted(matches, reverse=True):
         one, other = map(sets.find, ends)
         size = sizes[one] + sizes[other]
         if (

@@ -51,6 +51,16 @@ def test_copies_move_together_and_are_never_merged(copies):
     assert len(homes(carved_as_in_version_1(pairs))) > 20
 
 
+def test_mirror_images_move_together():
+    rows = [
+        (encoded(picture, "JPEG"), f"original {seed}")
+        for seed in range(20)
+        for picture in (photo(seed), photo(seed).transpose(Image.Transpose.FLIP_LEFT_RIGHT))
+    ]
+    pairs = load_pairs(rows)
+    assert len(pairs) == 40 and len({item.groups for item in pairs.items}) == len(homes(pairs)) == 20
+
+
 def test_one_picture_in_half_of_the_rows_stays_in_train():
     rows = [(encoded(photo(0), "JPEG", quality=50 + n), "copy") for n in range(30)]
     pairs = load_pairs(rows + [(photo(seed), "other") for seed in range(1, 31)])
