@@ -1,4 +1,4 @@
-"""The one exception for a mistake that the user can mend."""
+"""The one exception for a mistake that the user can fix."""
 
 import importlib
 import re

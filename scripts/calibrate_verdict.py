@@ -7,6 +7,7 @@ docs/statistics.md has the figures.
 
 import argparse
 from dataclasses import dataclass
+from statistics import fmean
 
 import numpy as np
 import torch
@@ -51,7 +52,7 @@ SCENARIOS = (
 )
 
 
-def caption_links(items: int, classes: int | None = None) -> torch.Tensor:
+def positive_pairs(items: int, classes: int | None = None) -> torch.Tensor:
     if classes:
         return torch.stack([torch.arange(items), torch.arange(items) % classes], dim=1)
     texts = torch.arange(items * CAPTIONS_PER_ITEM)
@@ -60,7 +61,7 @@ def caption_links(items: int, classes: int | None = None) -> torch.Tensor:
 
 def simulate_ranks(scenario: Scenario, random: np.random.Generator) -> list[list[Statistic]]:
     """Two methods' runs, from a model in which a query's log rank is normal, so true recall is known."""
-    links = caption_links(scenario.items)
+    positives = positive_pairs(scenario.items)
     cutoffs = np.log(RECALL_AT) / LOG_RANK_SPREAD
     skills = np.linspace(ndtri(0.001), ndtri(0.99999), 500)
     recalls = 100 * ndtr(skills[:, None] + cutoffs).mean(axis=1)
@@ -73,7 +74,7 @@ def simulate_ranks(scenario: Scenario, random: np.random.Generator) -> list[list
     def run(method_hardness: np.ndarray, recall: float) -> Statistic:
         log_ranks = LOG_RANK_SPREAD * (method_hardness + hardness(2) - np.interp(recall, recalls, skills))
         ranks = torch.from_numpy(np.ceil(np.exp(log_ranks))).long()
-        return Ranks(ranks[:, 0], ranks[:, 1:].flatten(), links).statistic()
+        return Ranks(ranks[:, 0], ranks[:, 1:].flatten(), positives).statistic()
 
     shared = hardness(0)
     truths = (scenario.recall + scenario.gap, scenario.recall)
@@ -87,8 +88,8 @@ def simulate_ranks(scenario: Scenario, random: np.random.Generator) -> list[list
 
 def simulate_scores(scenario: Scenario, random: np.random.Generator) -> list[list[Statistic]]:
     """Two equal methods' runs, from noisy embeddings, so that queries compete for one gallery."""
-    links = caption_links(scenario.items, scenario.classes)
-    item, text = links.numpy().T
+    positives = positive_pairs(scenario.items, scenario.classes)
+    item, text = positives.numpy().T
     meanings = random.normal(size=(scenario.classes or scenario.items, 16))
     media, texts = (meanings[text], meanings) if scenario.classes else (meanings, meanings[item])
 
@@ -100,7 +101,7 @@ def simulate_scores(scenario: Scenario, random: np.random.Generator) -> list[lis
     for seeds in scenario.seeds:
         own = blur(shared, 0.4)
         runs = [blur(own, 0.25) for _ in range(seeds)]
-        methods.append([rank_scores(run[0] @ run[1].T, links).statistic() for run in runs])
+        methods.append([rank_scores(run[0] @ run[1].T, positives).statistic() for run in runs])
     return methods
 
 
@@ -109,9 +110,7 @@ def calibrate(scenario: Scenario, trials: int) -> tuple[float, float]:
     random = np.random.default_rng(0)
     simulate = simulate_scores if scenario.real_scores else simulate_ranks
     gaps = [difference(*simulate(scenario, random)) for _ in range(trials)]
-    return 100 * sum(gap.measurable for gap in gaps) / trials, sum(g.high - g.low for g in gaps) / (
-        2 * trials
-    )
+    return 100 * fmean(gap.measurable for gap in gaps), fmean(gap.high - gap.low for gap in gaps) / 2
 
 
 if __name__ == "__main__":

@@ -11,12 +11,9 @@ parser.add_argument("--split", default="test")
 arguments = parser.parse_args()
 
 scores = modalign.evaluate(arguments.model, arguments.data, split=arguments.split)
-for rule, directions in (
-    ("cosine", scores),
-    *((rule, scores.get(rule, {})) for rule in ("corrected", "reranked")),
-):
+rules = {"cosine": scores} | {rule: scores.get(rule, {}) for rule in ("corrected", "reranked")}
+for rule, directions in rules.items():
     for direction, recall in directions.items():
         if "_to_" in direction:
-            print(
-                f"{direction}, {rule}:", *(f"{name} {value:.1f}" for name, value in recall.items()), sep="  "
-            )
+            figures = (f"{name} {value:.1f}" for name, value in recall.items())
+            print(f"{direction}, {rule}:", *figures, sep="  ")

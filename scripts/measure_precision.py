@@ -17,9 +17,7 @@ from modalign.datasets import load_pairs
 from modalign.encoders import Tokens, load_encoder
 from modalign.features.dataset import FeatureDataset
 from modalign.training.scores import score, write_captions, written_scores
-from scripts.benchmark.runtimes import by_exported_graph
-
-CALIBRATION_ITEMS = 64
+from scripts.benchmark.runtimes import CALIBRATION_ITEMS, by_exported_graph
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("model", help="For pictures: a retrieval or caption model, or an aligned pair.")

@@ -47,7 +47,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _advice(error: Exception) -> str | None:
-    """One message for a fault that the user can mend; None for a bug, which keeps its traceback."""
+    """One message for a fault that the user can fix; None for a bug, which keeps its traceback."""
     if isinstance(error, ModalignError):
         return str(error)
     if is_out_of_memory(error):

@@ -7,10 +7,13 @@ TEXT_METRICS = {"accuracy": "accuracy", "wer": "WER", "cider": "CIDEr-D", "bleu4
 
 
 def comparison_table(results: dict[str, Any]) -> Rows:
-    metric, view = results["metric"], results["view"]
+    metric, modality_set = results["metric"], results["view"]
     first = next(iter(results["methods"].values()))
     others = [name for name in TEXT_METRICS if name in first and name != metric]
-    directions = {f"{view}_to_text": f"R@1 {view}>text", f"text_to_{view}": f"R@1 text>{view}"}
+    directions = {
+        f"{modality_set}_to_text": f"R@1 {modality_set}>text",
+        f"text_to_{modality_set}": f"R@1 text>{modality_set}",
+    }
     directions = {name: title for name, title in directions.items() if name in first}
     details = [*(TEXT_METRICS[name] for name in others), *directions.values()]
     rows = [["method", TEXT_METRICS.get(metric, "mean recall"), *details, "tokens", "parameters", "training"]]

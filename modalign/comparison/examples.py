@@ -64,14 +64,16 @@ def _queries(runs: dict[str, Run]) -> list[QueryExample]:
 def _captions(runs: dict[str, Run]) -> list[CaptionExample]:
     """Evenly spaced over the split, so that they are not picked for looking good."""
     first = next(iter(runs.values()))
-    test, view = first.test, first.trial.model.spec.views[0]
+    test, modality_set = first.test, first.trial.model.spec.modality_sets[0]
     examples = []
-    for item in test.sample(view, CAPTIONED_ITEMS):
+    for item in test.sample(modality_set, CAPTIONED_ITEMS):
         words = []
         if "converter" in runs:
             model = runs["converter"].trial.model
             model.load_towers()
-            prefix = model.network.output_tokens(model.network.encode(next(test.chunks(item[None], view))))
+            prefix = model.network.output_tokens(
+                model.network.encode(next(test.chunks(item[None], modality_set)))
+            )
             words = model.language_model.nearest_words(prefix.rows()[0][:SHOWN_TOKENS])
         written = {method: run.scores.captions[item] for method, run in runs.items()}
         examples.append(CaptionExample(test.items[item], written, words))

@@ -11,7 +11,7 @@ from modalign.features.dataset import FeatureDataset
 from modalign.models.model import RetrievalModel
 from modalign.models.scoring import QUERIES_PER_BLOCK, correction
 from modalign.training.experiment import Experiment
-from modalign.training.scores import Scores, scored_views, written_scores
+from modalign.training.scores import Scores, scored_modality_sets, written_scores
 
 NEIGHBOURS = (1, 10, 25, 50, 100, 200, 400)
 VALIDATION_ITEMS = 1000
@@ -39,13 +39,13 @@ class Lookup:
         agreement = CaptionAgreement(train.texts)
 
         def captions(
-            dataset: FeatureDataset, items: torch.Tensor, view: str, counts: tuple[int, ...]
+            dataset: FeatureDataset, items: torch.Tensor, modality_set: str, counts: tuple[int, ...]
         ) -> np.ndarray:
             """[counts, items]."""
-            bias = correction(model, vectors, view)
+            bias = correction(model, vectors, modality_set)
             chosen = []
             for block in (
-                model.network.embed_chunks(dataset.chunks(items, view)).cpu().split(QUERIES_PER_BLOCK)
+                model.network.embed_chunks(dataset.chunks(items, modality_set)).cpu().split(QUERIES_PER_BLOCK)
             ):
                 for nearest in (
                     (block @ vectors.T - bias).topk(min(max(counts), len(vectors))).indices.numpy()
@@ -54,17 +54,21 @@ class Lookup:
                     chosen.append([nearest[votes[:count, :count].sum(1).argmax()] for count in counts])
             return np.array(train.texts, dtype=object)[np.array(chosen).T]
 
-        view = model.spec.views[0]
-        items = validation.sample(view, VALIDATION_ITEMS)
+        modality_set = model.spec.modality_sets[0]
+        items = validation.sample(modality_set, VALIDATION_ITEMS)
         references = [validation.items[item].captions for item in items.tolist()]
         ciders = [
             caption_scores(list(row), references).cider
-            for row in captions(validation, items, view, NEIGHBOURS)
+            for row in captions(validation, items, modality_set, NEIGHBOURS)
         ]
         count = NEIGHBOURS[int(np.argmax(ciders))]
-        views = scored_views(model, test)
+        modality_sets = scored_modality_sets(model, test)
         scores = written_scores(
-            test, {view: list(captions(test, test.members(view), view, (count,))[0]) for view in views}
+            test,
+            {
+                modality_set: list(captions(test, test.members(modality_set), modality_set, (count,))[0])
+                for modality_set in modality_sets
+            },
         )
         scores.figures["neighbours"] = count
         return scores

@@ -49,7 +49,7 @@ class Run(NamedTuple):
 def measure_costs(model: Model, dataset: FeatureDataset) -> dict[str, Any]:
     """What a method costs to keep and to run. The towers are the same for all, and are left out."""
     network = model.network
-    items = dataset.sample(model.spec.views[0], TIMED_ITEMS)
+    items = dataset.sample(model.spec.modality_sets[0], TIMED_ITEMS)
     batches = [network.encode(chunk) for chunk in dataset.chunks(items)]
     output = getattr(network, "embed", lambda batch: network.output_tokens(batch).values)
 
@@ -102,7 +102,7 @@ def assemble_results(
         for method in runs[main_budget]
         if len(runs) > 1 and all(method in each for each in runs.values())
     ]
-    views = list(next(iter(main["methods"].values()))["by_view"])
+    modality_sets = list(next(iter(main["methods"].values()))["by_view"])
     towers = {modality: spec.name for modality, spec in experiment.encoder_specs.items()}
     galleries = [each.dataset("test") for each in folds or [experiment]]
     tested = [len(each.pairs.split("test")) for each in folds or [experiment]]
@@ -110,8 +110,8 @@ def assemble_results(
     results: Results = {
         "objective": settings.objective,
         "metric": metric,
-        "view": views[0],
-        "views": views,
+        "view": modality_sets[0],
+        "views": modality_sets,
         "start": None if language else experiment.start,
         "chance": None if language else fmean([chance_recall(each.positives) for each in galleries], tested),
         "gallery": round(fmean(tested)),

@@ -46,19 +46,16 @@ def recommend(results: Results) -> tuple[str, str]:
         return f"{name}'s {number(methods[name][metric])}"
 
     score = f"its {METRIC_NAMES[metric]} of {number(methods[chosen][metric])}"
-    rest = ranked[1:]
     if chosen != best:
         reason = f"{score} is not measurably worse than {standing(best)}, and it is the cheapest such method"
     elif len(as_good) > 1:
         reason = f"{score} is the best, and the methods that come as close as the test can tell cost more"
     elif undecided:
         reason = f"{score} is the best, and no other method's lies within its interval"
+    elif len(ranked) > 1:
+        reason = f"{score} is measurably better than {standing(ranked[1])}, the next best"
     else:
-        reason = (
-            f"{score} is measurably better than {standing(rest[0])}, the next best"
-            if rest
-            else f"{score} is the only one"
-        )
+        reason = f"it is the only method in this run, so {score} is compared with nothing"
     kind = ", a control that neither strategy measurably beats" if chosen in BASELINES else ""
     if kind and not {"converter", "perceiver"} <= methods.keys():
         kind = ", a control"

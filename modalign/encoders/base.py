@@ -83,7 +83,7 @@ class Encoder(nn.Module):
         return None
 
     def examples(self) -> list[Any]:
-        """For export: three raw inputs, of unlike lengths if lengths vary."""
+        """For export: three raw inputs, of different lengths if lengths vary."""
         return example_inputs(self.modality)
 
     def save_preprocessing(self, folder: Path) -> dict[str, Any]:

@@ -21,7 +21,7 @@ PICTURE_SHAPES = ((48, 64, 3), (80, 50, 3), (240, 240, 3))
 def check_encoder(encoder: "Encoder", samples: Sequence[Any], tolerance: float = 1e-5) -> None:
     """Raise AssertionError where `encoder` breaks the contract.
 
-    Give two or more different raw inputs, of unlike lengths where the modality has them.
+    Give two or more distinct raw inputs, of different lengths where the modality has them.
     """
 
     def expect_same(actual: Tokens, expected: list[torch.Tensor], rule: str) -> None:
@@ -75,5 +75,5 @@ def example_inputs(modality: str) -> list[Any]:
         return [(0.1 * random.standard_normal(length, dtype=np.float32), CLIP_RATE) for length in lengths]
     raise ModalignError(
         f"Give the {modality} encoder a method `examples(self)` that returns three raw inputs, "
-        "of unlike lengths if lengths vary."
+        "of different lengths if lengths vary."
     )

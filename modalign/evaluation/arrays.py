@@ -27,11 +27,11 @@ def as_matrix(values: Array, name: str) -> torch.Tensor:
     return matrix
 
 
-def as_links(links: Array, shape: tuple[int, int] | None = None) -> torch.Tensor:
+def as_positive_pairs(positives: Array, shape: tuple[int, int] | None = None) -> torch.Tensor:
     """Distinct (item, text) pairs [L, 2] on the CPU, in which every item and every text has a partner."""
-    pairs = as_matrix(links, "The links between items and captions").cpu()
+    pairs = as_matrix(positives, "The positive pairs").cpu()
     if pairs.shape[1] != 2 or pairs.is_floating_point():
-        raise ModalignError("Links must be pairs of whole numbers: (item index, caption index).")
+        raise ModalignError("A positive pair must be two whole numbers: (item index, caption index).")
     pairs = pairs.long()
     items, texts = shape or (pairs.amax(0) + 1).tolist()
     for indices, count, name in ((pairs[:, 0], items, "item"), (pairs[:, 1], texts, "caption")):

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 import torch
 
 from modalign.errors import ModalignError
-from modalign.evaluation.arrays import Array, as_links, as_matrix, as_tensor
+from modalign.evaluation.arrays import Array, as_matrix, as_positive_pairs, as_tensor
 from modalign.evaluation.recall import Ranks
 
 # A block of scores fits the processor's cache; an accelerator prefers few, large launches.
@@ -25,22 +25,22 @@ def retrieval_metrics(
     scores = as_matrix(scores, "The scores")
     relevance = as_tensor(relevance, "The relevance")
     if relevance.shape == scores.shape:
-        links = relevance.nonzero()
+        positives = relevance.nonzero()
     elif relevance.shape == scores.shape[1:] and relevance.dtype != torch.bool:
-        links = torch.stack([relevance.cpu(), torch.arange(len(relevance))], dim=1)
+        positives = torch.stack([relevance.cpu(), torch.arange(len(relevance))], dim=1)
     else:
         raise ModalignError(
             f"The scores are [items, captions] = {list(scores.shape)}, so the relevance must be one item "
             f"index per caption or a boolean matrix of that shape, but its shape is {list(relevance.shape)}."
         )
-    return rank_scores(scores, links).metrics(modality)
+    return rank_scores(scores, positives).metrics(modality)
 
 
 def rank_scores(scores: Array, links: Array) -> Ranks:
-    """Rank by scores [items, texts]."""
+    """Rank by scores [items, texts]. `links` [P, 2] are the positive (item, text) pairs."""
     scores = as_matrix(scores, "The scores")
-    links = as_links(links, (scores.shape[0], scores.shape[1]))
-    return Ranks(_rank_queries([scores], links), _rank_queries([scores.T], links.flip(1)), links)
+    positives = as_positive_pairs(links, (scores.shape[0], scores.shape[1]))
+    return Ranks(_rank_queries([scores], positives), _rank_queries([scores.T], positives.flip(1)), positives)
 
 
 def rank_embeddings(
@@ -48,13 +48,14 @@ def rank_embeddings(
 ) -> Ranks:
     """Rank by the dot products of media [I, d] and texts [T, d], without holding them all.
 
-    A bias, [I] or [T], is subtracted from the scores when its side is the gallery.
+    `links` [P, 2] are the positive (item, text) pairs. A bias, [I] or [T], is subtracted from the scores
+    when its side is the gallery.
     """
     media, texts = _embeddings(media, texts)
-    links = as_links(links, (len(media), len(texts)))
-    to_text = _rank_queries(_gallery_scores(media, texts, text_bias), links)
-    to_media = _rank_queries(_gallery_scores(texts, media, media_bias), links.flip(1))
-    return Ranks(to_text, to_media, links)
+    positives = as_positive_pairs(links, (len(media), len(texts)))
+    to_text = _rank_queries(_gallery_scores(media, texts, text_bias), positives)
+    to_media = _rank_queries(_gallery_scores(texts, media, media_bias), positives.flip(1))
+    return Ranks(to_text, to_media, positives)
 
 
 def hubness(gallery: Array, training_queries: Array, neighbours: int = 16) -> torch.Tensor:
@@ -67,14 +68,14 @@ def hubness(gallery: Array, training_queries: Array, neighbours: int = 16) -> to
     return means[_first_copies(gallery)]
 
 
-def _rank_queries(score_rows: Iterable[torch.Tensor], links: torch.Tensor) -> torch.Tensor:
+def _rank_queries(score_rows: Iterable[torch.Tensor], positives: torch.Tensor) -> torch.Tensor:
     """1 + the wrong answers that score at least as high as the best right one, for each query.
 
-    `score_rows` are consecutive slices of a [queries, gallery] matrix; `links` are (query, answer).
+    `score_rows` are consecutive slices of a [queries, gallery] matrix; `positives` are (query, answer).
     """
-    queries, answers = links[links[:, 0].argsort()].T
-    first_link = [0, *queries.bincount().cumsum(0).tolist()]
-    ranks = torch.empty(len(first_link) - 1, dtype=torch.long)
+    queries, answers = positives[positives[:, 0].argsort()].T
+    first_pair = [0, *queries.bincount().cumsum(0).tolist()]
+    ranks = torch.empty(len(first_pair) - 1, dtype=torch.long)
     start = 0
     for rows in score_rows:
         budget = CPU_BLOCK_SCORES if rows.is_cpu else ACCELERATOR_BLOCK_SCORES
@@ -83,7 +84,7 @@ def _rank_queries(score_rows: Iterable[torch.Tensor], links: torch.Tensor) -> to
             if block.max().isnan():
                 raise ModalignError("The scores hold NaN, so they have no order. Did training diverge?")
             stop = start + len(block)
-            inside = slice(first_link[start], first_link[stop])
+            inside = slice(first_pair[start], first_pair[stop])
             row, column = (queries[inside] - start).to(block.device), answers[inside].to(block.device)
             best = block.new_full((len(block),), -torch.inf).scatter_reduce_(
                 0, row, block[row, column], "amax"

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from modalign.errors import ModalignError
-from modalign.evaluation.arrays import Array, as_links
+from modalign.evaluation.arrays import Array, as_positive_pairs
 from modalign.evaluation.statistics import Statistic, mean_of_ratios
 
 RECALL_AT = (1, 5, 10)
@@ -19,7 +19,7 @@ class Ranks:
 
     to_text: torch.Tensor  # [items]
     to_media: torch.Tensor  # [texts]
-    links: torch.Tensor  # [L, 2], the (item, text) pairs that are right answers
+    positives: torch.Tensor  # [P, 2], the (item, text) pairs that are right answers
 
     @classmethod
     def join(cls, parts: Sequence["Ranks"]) -> "Ranks":
@@ -29,7 +29,7 @@ class Ranks:
             torch.cat([part.to_text for part in parts]),
             torch.cat([part.to_media for part in parts]),
             torch.cat(
-                [part.links + start for part, start in zip(parts, sizes.cumsum(0) - sizes, strict=True)]
+                [part.positives + start for part, start in zip(parts, sizes.cumsum(0) - sizes, strict=True)]
             ),
         )
 
@@ -47,7 +47,7 @@ class Ranks:
         # A shared caption is one query, so it travels whole with its first item. Spread over all
         # its items, it would pass for many observations and narrow the interval.
         first_item = torch.full_like(self.to_media, items)
-        first_item.scatter_reduce_(0, self.links[:, 1], self.links[:, 0], "amin")
+        first_item.scatter_reduce_(0, self.positives[:, 1], self.positives[:, 0], "amin")
         sides = {"to_text": (self.to_text, np.arange(items)), "to_media": (self.to_media, first_item.numpy())}
         if direction is not None and direction not in sides:
             raise ModalignError(f'direction must be "to_text" or "to_media", not {direction!r}.')
@@ -59,8 +59,8 @@ class Ranks:
 
 
 def chance_recall(links: Array) -> float:
-    """The expected mean recall of random scores."""
-    items, texts = (side.bincount().numpy() for side in as_links(links).T)
+    """The expected mean recall of random scores, given the positive (item, text) pairs."""
+    items, texts = (side.bincount().numpy() for side in as_positive_pairs(links).T)
     recalls = []
     for right_answers, gallery in ((items, len(texts)), (texts, len(items))):
         for k in RECALL_AT:

@@ -15,13 +15,13 @@ from modalign.features.cache import Features, cached_features, temporary_feature
 from modalign.features.store import features_root
 from modalign.hardware import upload
 
-JOINT = "joint"  # All of an item's modalities, fused. Any other view is one modality's name.
+JOINT = "joint"  # All of an item's modalities, fused. Any other modality set is one modality's name.
 CHUNK_TOKENS = {"cpu": 2**14, "cuda": 2**18}  # On a CPU, small enough for the allocator to reuse buffers.
 CAPTIONED_PER_PASS = {"cpu": 16, "cuda": 128}
 
 
-def modalities_of(view: str, modalities: Sequence[str]) -> tuple[str, ...]:
-    return tuple(modality for modality in modalities if view in (JOINT, modality))
+def modalities_of(modality_set: str, modalities: Sequence[str]) -> tuple[str, ...]:
+    return tuple(modality for modality in modalities if modality_set in (JOINT, modality))
 
 
 def summarise(tokens: Tokens) -> Tensor:
@@ -49,7 +49,7 @@ class Chunk(NamedTuple):
 class PairBatch(NamedTuple):
     """A step of retrieval: this process's share of `item_count` items and of their `text_count` captions.
 
-    `positives[view]` is [P, 2]: the (item, text) pairs that match. `targets` are a teacher's
+    `positives[modality_set]` is [P, 2]: the (item, text) pairs that match. `targets` are a teacher's
     embeddings of all those items and texts, if there is a teacher.
     """
 
@@ -121,41 +121,46 @@ class FeatureDataset:
     def __len__(self) -> int:
         return len(self.items)
 
-    def pair_batch(self, items: Tensor, views: Sequence[str]) -> PairBatch:
+    def pair_batch(self, items: Tensor, modality_sets: Sequence[str]) -> PairBatch:
         texts, pairs = self.texts_of(items)
         return PairBatch(
             list(self.chunks(distributed.own_share(items))),
             list(self.chunks(distributed.own_share(texts), "text")),
             len(items),
             len(texts),
-            {view: self.positives_under(view, items, pairs) for view in views},
+            {
+                modality_set: self.positives_under(modality_set, items, pairs)
+                for modality_set in modality_sets
+            },
         )
 
-    def caption_batches(self, items: Tensor, view: str, size: int | None = None) -> Iterator[CaptionBatch]:
+    def caption_batches(
+        self, items: Tensor, modality_set: str, size: int | None = None
+    ) -> Iterator[CaptionBatch]:
         """`items` with their captions, `size` at a time."""
-        for chunk in self.chunks(items, view, size or CAPTIONED_PER_PASS.get(self.device.type, 16)):
+        for chunk in self.chunks(items, modality_set, size or CAPTIONED_PER_PASS.get(self.device.type, 16)):
             yield CaptionBatch(chunk, [self.items[item].captions for item in items[chunk.places].tolist()])
 
-    def chunks(self, members: Tensor, view: str = JOINT, size: int | None = None) -> Iterator[Chunk]:
-        """The features of items or, for "text", of texts. An item that lacks `view` shows what it has."""
+    def chunks(self, members: Tensor, modality_set: str = JOINT, size: int | None = None) -> Iterator[Chunk]:
+        """Items' features or, for "text", texts'. An item that lacks `modality_set` shows what it has."""
         budget = CHUNK_TOKENS.get(self.device.type, CHUNK_TOKENS["cuda"])
-        for group, modalities in self._groups(members, view):
+        for group, modalities in self._groups(members, modality_set):
             entries = {name: self._entries(name, members[group]) for name in modalities}
             lengths = torch.stack([self.features[name].lengths[entries[name]] for name in modalities]).sum(0)
             for bucket in length_buckets(lengths.tolist(), budget):
                 for part in torch.tensor(bucket).split(size or len(bucket)):
                     yield self._load(group[part], {name: entries[name][part] for name in modalities})
 
-    def _groups(self, members: Tensor, view: str) -> Iterator[tuple[Tensor, tuple[str, ...]]]:
-        """Places in `members` that have the same modalities, and those of them that `view` shows."""
-        if view == "text":
+    def _groups(self, members: Tensor, modality_set: str) -> Iterator[tuple[Tensor, tuple[str, ...]]]:
+        """Places in `members` that have the same modalities, and those of them that `modality_set` shows."""
+        if modality_set == "text":
             yield torch.arange(len(members)), ("text",)
             return
         present = torch.stack([entries[members] >= 0 for entries in self.entries.values()], 1)
         kinds = (present * 2 ** torch.arange(len(self.entries))).sum(1)
         for kind in kinds.unique().tolist():
             modalities = tuple(name for bit, name in enumerate(self.entries) if kind >> bit & 1)
-            yield (kinds == kind).nonzero()[:, 0], modalities_of(view, modalities) or modalities
+            yield (kinds == kind).nonzero()[:, 0], modalities_of(modality_set, modalities) or modalities
 
     def _entries(self, modality: str, members: Tensor) -> Tensor:
         return members if modality == "text" else self.entries[modality][members]
@@ -169,19 +174,23 @@ class FeatureDataset:
                 summaries[name] = self.summaries[name].take(wanted, self.device).values[:, 0].float()
         return Chunk(places, features, summaries)
 
-    def has(self, view: str) -> Tensor:
-        """[items]: which items have the modality. All have the joint view."""
-        if view in self.entries:
-            return self.entries[view] >= 0
-        return torch.full((len(self),), view == JOINT)
+    def has(self, modality_set: str) -> Tensor:
+        """[items]: which items have the modality. All have the joint modality set."""
+        if modality_set in self.entries:
+            return self.entries[modality_set] >= 0
+        return torch.full((len(self),), modality_set == JOINT)
 
-    def members(self, view: str) -> Tensor:
-        """The items that have the view or, for "text", the texts."""
-        return torch.arange(len(self.texts)) if view == "text" else self.has(view).nonzero()[:, 0]
+    def members(self, modality_set: str) -> Tensor:
+        """The items that have the modality set or, for "text", the texts."""
+        return (
+            torch.arange(len(self.texts))
+            if modality_set == "text"
+            else self.has(modality_set).nonzero()[:, 0]
+        )
 
-    def sample(self, view: str, count: int) -> Tensor:
+    def sample(self, modality_set: str, count: int) -> Tensor:
         """At most `count` of those, evenly spaced."""
-        members = self.members(view)
+        members = self.members(modality_set)
         return members[torch.linspace(0, len(members) - 1, min(count, len(members))).round().long()]
 
     def texts_of(self, items: Tensor) -> tuple[Tensor, Tensor]:
@@ -192,16 +201,16 @@ class FeatureDataset:
         texts, columns = self.positives[rows >= 0, 1].unique(return_inverse=True)
         return texts, torch.stack([rows[rows >= 0], columns], 1)
 
-    def positives_under(self, view: str, items: Tensor, pairs: Tensor) -> Tensor:
-        """The `pairs` of items that have `view`.
+    def positives_under(self, modality_set: str, items: Tensor, pairs: Tensor) -> Tensor:
+        """The `pairs` of items that have `modality_set`.
 
         Items that differ only in another modality are the same input here, so the first takes the
         captions of all.
         """
-        pairs = pairs[self.has(view)[items][pairs[:, 0]]]
+        pairs = pairs[self.has(modality_set)[items][pairs[:, 0]]]
         first: dict[object, int] = {}
         contents = (
-            tuple(part for part in self.items[item].content_key if view in (JOINT, part[0]))
+            tuple(part for part in self.items[item].content_key if modality_set in (JOINT, part[0]))
             for item in items.tolist()
         )
         owners = torch.tensor([first.setdefault(content, place) for place, content in enumerate(contents)])

@@ -1,6 +1,7 @@
 """The contract of every fusion module: `{modality: Tokens}` in, `Tokens` out."""
 
 from collections.abc import Mapping
+from typing import Any
 
 from torch import nn
 
@@ -17,6 +18,17 @@ class Fusion(nn.Module):
 
     normalised_prefix = True
     """Whether each token is normalised on its way into a language model."""
+
+    adds_no_padding = False
+    """Whether it masks no output token, given a token budget or inputs with no padding.
+
+    A prompt can then be laid out without reading the mask, which would wait for a GPU.
+    """
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        if "forward" in vars(cls):  # Another forward pass may mask other tokens than its parent's.
+            cls.adds_no_padding = vars(cls).get("adds_no_padding", False)
 
     def __init__(self, input_dims: Mapping[str, int], output_dim: int, num_tokens: int | None = None) -> None:
         super().__init__()

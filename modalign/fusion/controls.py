@@ -14,6 +14,8 @@ from modalign.fusion.base import Fusion, register_fusion
 class Pool(Fusion):
     """Class token and mean, then a linear map. It gives one token, whatever the budget."""
 
+    adds_no_padding = True
+
     def __init__(self, input_dims: Mapping[str, int], output_dim: int, num_tokens: int | None = None) -> None:
         super().__init__(input_dims, output_dim, 1)
         self.projections = nn.ModuleDict(
@@ -41,6 +43,8 @@ class Pool(Fusion):
 @register_fusion("blind")
 class Blind(Fusion):
     """The same learned tokens for every input, so the language model has the text alone to go by."""
+
+    adds_no_padding = True
 
     def __init__(self, input_dims: Mapping[str, int], output_dim: int, num_tokens: int = 16) -> None:
         super().__init__(input_dims, output_dim, num_tokens)

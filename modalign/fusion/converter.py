@@ -23,6 +23,8 @@ class Converter(Fusion):
         skip: Whether a linear path from the region's mean runs beside the MLP, which then begins at zero.
     """
 
+    adds_no_padding = True
+
     def __init__(
         self,
         input_dims: Mapping[str, int],
@@ -58,7 +60,8 @@ class Converter(Fusion):
             regions = stack_regions(tokens, share, self.stack) if self.num_tokens else tokens
             values = self.projections[name](regions.values)
             if name in self.skips:
-                means = regions.values.unflatten(-1, (self.stack, -1)).mean(-2)
+                # Not `mean`, which copies bfloat16 to float32 first.
+                means = regions.values.unflatten(-1, (self.stack, -1)).sum(-2) / self.stack
                 values = values + self.skips[name](regions.with_values(means))
             projected.append(Tokens(values, regions.mask))
         return Tokens.join(projected)

@@ -32,6 +32,8 @@ class Perceiver(Fusion):
         grid: Average a larger grid down to this many rows and columns before reading it. 0 reads it whole.
     """
 
+    adds_no_padding = True
+
     def __init__(
         self,
         input_dims: Mapping[str, int],

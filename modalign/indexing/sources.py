@@ -116,6 +116,6 @@ def identify(
 def _report(folder: Path, faults: list[str], skip_bad: bool, any_good: bool) -> None:
     listing = f"{counted(len(faults), 'bad file')}:" + "".join(f"\n  {printable(fault)}" for fault in faults)
     if not (skip_bad and any_good):
-        remedy = "Mend them, or pass --skip-bad to leave them out." if any_good else "No file is usable."
+        remedy = "Fix them, or pass --skip-bad to leave them out." if any_good else "No file is usable."
         raise ModalignError(f"{printable(str(folder))} has {listing}\n{remedy}")
     note(f"Left out {listing}")

@@ -16,6 +16,7 @@ from typing import Annotated, Any, Literal, get_args
 import numpy as np
 from pydantic import StringConstraints
 
+from modalign.encoders.loading import VERSION_1_OPTIONS
 from modalign.errors import ModalignError
 from modalign.storage import PARTIAL_SUFFIX, atomic_path, read_versioned, write_versioned
 from modalign.validation import validate
@@ -66,8 +67,8 @@ def write_manifest(index: Path, manifest: Manifest) -> None:
 
 
 def _from_version_1(content: dict[str, Any]) -> dict[str, Any]:
-    """A zero-shot model cropped then, and had no int8. A trained one has options of its own."""
-    options = {"image": {"crop": True, "int8": False}, "text": {"int8": False}}
+    """Record the options that a zero-shot model's encoders had then. A trained model has its own."""
+    options = {modality: VERSION_1_OPTIONS[modality] for modality in ("image", "text")}
     return {**content, "model": {**content["model"], "encoder_options": options}}
 
 

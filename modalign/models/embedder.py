@@ -38,7 +38,7 @@ class Embedder(Connector):
 
     def __init__(self, spec: ModelSpec, dropout: float = 0.0) -> None:
         super().__init__(spec, dropout)
-        self.views = spec.views
+        self.modality_sets = spec.modality_sets
         self.embedding_dim = spec.embedding_dim
         self.aligned = spec.start == "aligned"
         widths = {name: 2 * spec.encoders[name].width for name in _with_shortcuts(spec)}
@@ -67,23 +67,23 @@ class Embedder(Connector):
 
     def forward(self, batch: PairBatch, teacher_weight: float = 0.0) -> Loss:
         """The contrastive loss of a batch: the mean over all modalities fused and each alone."""
-        media, texts = self.embed_batch(batch)  # [items, views, E] and [texts, E]
+        media, texts = self.embed_batch(batch)  # [items, modality sets, E] and [texts, E]
         losses = []
-        for view, positives in enumerate(batch.positives.values()):
+        for modality_set, positives in enumerate(batch.positives.values()):
             if not len(positives):
                 continue
-            loss = contrastive_loss(self.logit_scale * (media[:, view] @ texts.T).float(), positives)
+            loss = contrastive_loss(self.logit_scale * (media[:, modality_set] @ texts.T).float(), positives)
             if batch.targets:
                 media_targets, text_targets = batch.targets
                 paired = upload(positives[:, 0].unique(), media.device)
-                media_cosines = (media * media_targets).sum(-1)[paired, view]
+                media_cosines = (media * media_targets).sum(-1)[paired, modality_set]
                 loss += teacher_weight * (2 - media_cosines.mean() - (texts * text_targets).sum(-1).mean())
             losses.append(loss)
         return Loss(torch.stack(losses).mean())
 
     def embed_batch(self, batch: PairBatch) -> tuple[Tensor, Tensor]:
         """Each process embeds its share, and gets the others' embeddings."""
-        media, texts = self.embed_items(batch.media, self.views), self.embed_chunks(batch.texts)
+        media, texts = self.embed_items(batch.media, self.modality_sets), self.embed_chunks(batch.texts)
         return distributed.gather(media, batch.item_count), distributed.gather(texts, batch.text_count)
 
     def embed(self, inputs: Mapping[str, Encoded]) -> Tensor:
@@ -103,9 +103,9 @@ class Embedder(Connector):
                 terms.append(self.word_head(tokens))
         return F.normalize(torch.stack([term.float() for term in terms]).sum(0), dim=-1)
 
-    def embed_items(self, chunks: Iterable[Chunk], views: Sequence[str]) -> Tensor:
-        """[items, views, E]; zero where an item lacks the view's modality."""
-        return self._over_chunks(partial(self._embed_views, views), chunks)
+    def embed_items(self, chunks: Iterable[Chunk], modality_sets: Sequence[str]) -> Tensor:
+        """[items, modality sets, E]; zero where an item lacks the modality."""
+        return self._over_chunks(partial(self._embed_each_set, modality_sets), chunks)
 
     def embed_chunks(self, chunks: Iterable[Chunk]) -> Tensor:
         """[inputs, E], each from all that its chunk holds."""
@@ -125,9 +125,9 @@ class Embedder(Connector):
     def logit_scale(self) -> Tensor:
         return self.log_scale.exp().clamp(max=MAX_LOGIT_SCALE)
 
-    def _embed_views(self, views: Sequence[str], chunk: Chunk) -> Tensor:
+    def _embed_each_set(self, modality_sets: Sequence[str], chunk: Chunk) -> Tensor:
         encoded = self.encode(chunk)
-        shown = [modalities_of(view, list(encoded)) for view in views]
+        shown = [modalities_of(modality_set, list(encoded)) for modality_set in modality_sets]
         vectors = {
             names: self.embed({name: encoded[name] for name in names})
             for names in dict.fromkeys(shown)
@@ -193,7 +193,14 @@ class WordHead(nn.Module):
         """Tokens [T, N, D] -> [T, E]."""
         features = self.features(self.norms["text"](words.values))
         padding = (~words.mask)[..., None].to(features.dtype) * EXCLUDED
-        return self.output(F.gelu((features + padding).max(1).values))
+        return self.output(F.gelu(_max_over_tokens(features + padding)))
+
+
+def _max_over_tokens(values: Tensor) -> Tensor:
+    """[T, N, D] -> [T, D]. On a CPU, pooling finds the maximum and its gradient several times as fast."""
+    if values.is_cpu and values.requires_grad:
+        return F.adaptive_max_pool2d(values[:, None].permute(0, 3, 1, 2), 1).flatten(1)
+    return values.amax(1)
 
 
 def contrastive_loss(logits: Tensor, positives: Tensor) -> Tensor:

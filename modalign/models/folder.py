@@ -65,7 +65,7 @@ def load(
     load_own_state(model.network, weights, folder / WEIGHTS_FILE)
     if isinstance(model, RetrievalModel):
         queries = read_tensors(folder / QUERIES_FILE)
-        model.training_queries = {view: vectors.float() for view, vectors in queries.items()}
+        model.training_queries = {modality_set: vectors.float() for modality_set, vectors in queries.items()}
     model.folder = folder
     return model
 
@@ -77,7 +77,7 @@ def write_model(model: Model, folder: Path) -> None:
         folder / WEIGHTS_FILE, {name: state[name] for name in state if not name.startswith("towers.")}
     )
     if isinstance(model, RetrievalModel):
-        queries = {view: vectors.half() for view, vectors in model.training_queries.items()}
+        queries = {modality_set: vectors.half() for modality_set, vectors in model.training_queries.items()}
         write_tensors(folder / QUERIES_FILE, queries)
     for name, tower in model.towers.items():
         save_tower(tower, folder, name)

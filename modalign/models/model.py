@@ -151,7 +151,7 @@ class WrongKindOfModel(ModalignError, AttributeError):
 
 
 class RetrievalModel(Model):
-    """`training_queries` are embeddings of training texts and media, by view, for the hubness correction."""
+    """`training_queries`, by modality set, are embedded training inputs for the hubness correction."""
 
     network: Embedder
     when_missing = "This model captions, and gives no embeddings. Train one for retrieval."

@@ -31,16 +31,16 @@ class Embedded(NamedTuple):
 
 
 @torch.no_grad()
-def embed_view(
-    model: RetrievalModel, dataset: FeatureDataset, view: str, with_tokens: bool = False
+def embed_dataset(
+    model: RetrievalModel, dataset: FeatureDataset, modality_set: str, with_tokens: bool = False
 ) -> tuple[Embedded, Embedded, Tensor]:
-    """The distinct items that have `view`, their distinct texts, and the positive pairs between the two."""
-    items, network = dataset.members(view), model.network
+    """The distinct items that have `modality_set`, their distinct texts, and the positive pairs."""
+    items, network = dataset.members(modality_set), model.network
     texts, pairs = dataset.texts_of(items)
-    pairs = dataset.positives_under(view, items, pairs)
+    pairs = dataset.positives_under(modality_set, items, pairs)
     distinct, rows = pairs[:, 0].unique(return_inverse=True)
     sides = []
-    for members, side in ((items[distinct], view), (texts, "text")):
+    for members, side in ((items[distinct], modality_set), (texts, "text")):
         vectors = network.embed_chunks(dataset.chunks(members, side)).cpu()
         tokens = network.reranker_tokens(dataset.chunks(members, side)) if with_tokens else []
         sides.append(Embedded(vectors, [row.cpu() for row in tokens]))
@@ -61,9 +61,9 @@ def resolve_rule(model: RetrievalModel, rule: str | None) -> Rule:
     raise ModalignError(f"This model has no rule {rule!r}. It offers: {', '.join(available_rules(model))}.")
 
 
-def correction(model: RetrievalModel, gallery: Tensor, query_view: str) -> Tensor:
-    """[G]: what the corrected rule takes off each gallery entry's cosine with a query of that view."""
-    return model.spec.scoring.correction_weight * hubness(gallery, model.training_queries[query_view])
+def correction(model: RetrievalModel, gallery: Tensor, query_modality_set: str) -> Tensor:
+    """[G]: what the corrected rule subtracts from each gallery entry's cosine with such a query."""
+    return model.spec.scoring.correction_weight * hubness(gallery, model.training_queries[query_modality_set])
 
 
 @torch.no_grad()
@@ -90,26 +90,30 @@ def head_scores(
 
 
 def rank(
-    model: RetrievalModel, media: Embedded, texts: Embedded, positives: Tensor, view: str, rule: Rule
+    model: RetrievalModel, media: Embedded, texts: Embedded, positives: Tensor, modality_set: str, rule: Rule
 ) -> Ranks:
     """Where the right answers stand, in both directions."""
     if rule == "reranked":
-        return Shortlists(model, media, texts, positives, view).ranks(model.spec.scoring.rerank_weight)
-    biases = _corrections(model, media, texts, view) if rule == "corrected" else ()
+        return Shortlists(model, media, texts, positives, modality_set).ranks(
+            model.spec.scoring.rerank_weight
+        )
+    biases = _corrections(model, media, texts, modality_set) if rule == "corrected" else ()
     return rank_embeddings(media.vectors.to(model.device), texts.vectors, positives, *biases)
 
 
-def _corrections(model: RetrievalModel, media: Embedded, texts: Embedded, view: str) -> tuple[Tensor, Tensor]:
-    return correction(model, media.vectors, "text"), correction(model, texts.vectors, view)
+def _corrections(
+    model: RetrievalModel, media: Embedded, texts: Embedded, modality_set: str
+) -> tuple[Tensor, Tensor]:
+    return correction(model, media.vectors, "text"), correction(model, texts.vectors, modality_set)
 
 
 class Shortlists:
     """Each query's best corrected candidates with their head scores, to be mixed at any weight."""
 
     def __init__(
-        self, model: RetrievalModel, media: Embedded, texts: Embedded, positives: Tensor, view: str
+        self, model: RetrievalModel, media: Embedded, texts: Embedded, positives: Tensor, modality_set: str
     ) -> None:
-        media_bias, text_bias = _corrections(model, media, texts, view)
+        media_bias, text_bias = _corrections(model, media, texts, modality_set)
         self.corrected = rank_embeddings(media.vectors, texts.vectors, positives, media_bias, text_bias)
         self.to_text = _shortlist(model, media, texts, text_bias, positives, by_text=False)
         self.to_media = _shortlist(model, texts, media, media_bias, positives.flip(1), by_text=True)

@@ -80,6 +80,6 @@ class ModelSpec:
         return bool(self.token_rate and self.language and self.language.task == "transcript")
 
     @property
-    def views(self) -> tuple[str, ...]:
+    def modality_sets(self) -> tuple[str, ...]:
         """The sets of modalities that are trained and scored: all of them fused, then each alone."""
         return (JOINT, *self.media) if len(self.media) > 1 else self.media

@@ -49,9 +49,10 @@ class Writer(Connector):
     def _prefix(self, media: Mapping[str, Encoded]) -> Tokens:
         """The same with its mask on the CPU, where prompts are laid out. Reading it would wait for a GPU."""
         values, mask = self.output_tokens(media)
-        built_in = type(self.fusion).__module__.startswith("modalign.")  # A user's may mask any token.
-        fills_budget = self.fusion and self.fusion.num_tokens and not self.token_rate
-        is_full = built_in and (fills_budget or all(tokens.layout.grid for tokens, _ in media.values()))
+        assert self.fusion is not None
+        fills_budget = self.fusion.num_tokens and not self.token_rate
+        are_grids = all(tokens.layout.grid for tokens, _ in media.values())
+        is_full = self.fusion.adds_no_padding and (fills_budget or are_grids)
         return Tokens(values, torch.ones(mask.shape, dtype=torch.bool) if is_full else mask.cpu())
 
     def prefixes(self, chunks: Sequence[Chunk]) -> Tokens | None:

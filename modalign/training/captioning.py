@@ -69,13 +69,13 @@ class Captioning(Objective):
         offset = np.random.default_rng([self.seed, step]).random()
         weight = float(not distributed.is_idle(len(items)))
         for part in self.passes(distributed.own_share(items).tolist(), self._tokens_of_item):
-            for batch in self._drawn(self.train, torch.tensor(part), self.view_at(step), offset):
+            for batch in self._drawn(self.train, torch.tensor(part), self.modality_set_at(step), offset):
                 yield batch._replace(media=self.varied(batch.media, step), weight=weight)
 
     def validation_loss(self) -> float:
-        view = self.model.spec.views[0]
-        items = self.validation.sample(view, VALIDATION_ITEMS)
-        return mean_loss(map(self.network, self._drawn(self.validation, items, view, offset=0.5)))
+        modality_set = self.model.spec.modality_sets[0]
+        items = self.validation.sample(modality_set, VALIDATION_ITEMS)
+        return mean_loss(map(self.network, self._drawn(self.validation, items, modality_set, offset=0.5)))
 
     def validation_errors(self) -> float:
         """The word error rate. The loss turns early, and does not see a transcript that runs on."""
@@ -86,11 +86,11 @@ class Captioning(Objective):
         ).value
 
     def _drawn(
-        self, dataset: FeatureDataset, items: Tensor, view: str, offset: float
+        self, dataset: FeatureDataset, items: Tensor, modality_set: str, offset: float
     ) -> Iterator[CaptionBatch]:
         """Batches whose captions are drawn by their consensus."""
         shares = self.training_shares if dataset is self.train else self._shares_of(dataset)
-        for batch in dataset.caption_batches(items, view):
+        for batch in dataset.caption_batches(items, modality_set):
             members = items[batch.media.places].tolist()
             yield batch._replace(
                 captions=[resample(dataset.items[item].captions, shares[item], offset) for item in members]

@@ -57,7 +57,7 @@ def fit_cca(model: RetrievalModel, train: FeatureDataset, validation: FeatureDat
 
 
 def _second_moments(model: RetrievalModel, dataset: FeatureDataset) -> tuple[Tensor, Tensor, Tensor]:
-    """Means of media·mediaᵀ, text·textᵀ and media·textᵀ, over items and views, a block at a time."""
+    """Means of media·mediaᵀ, text·textᵀ and media·textᵀ, over items and modality sets, a block at a time."""
     widths = [2 * width for width in model.spec.media_dims.values()]
     totals: list[Tensor] = []
     for items in torch.arange(len(dataset)).split(ITEMS_PER_BLOCK):
@@ -68,8 +68,10 @@ def _second_moments(model: RetrievalModel, dataset: FeatureDataset) -> tuple[Ten
         mean_text = texts.new_zeros(len(items), texts.shape[1]).index_put_(
             (rows,), texts[columns] * share, accumulate=True
         )
-        shown = torch.cat([media * _channels(model, view, widths) for view in model.spec.views])
-        repeats = len(model.spec.views)
+        shown = torch.cat(
+            [media * _channels(model, modality_set, widths) for modality_set in model.spec.modality_sets]
+        )
+        repeats = len(model.spec.modality_sets)
         block = [
             shown.T @ shown / repeats,
             weighted.T @ weighted,
@@ -80,8 +82,8 @@ def _second_moments(model: RetrievalModel, dataset: FeatureDataset) -> tuple[Ten
     return media_moment, text_moment, cross_moment
 
 
-def _channels(model: RetrievalModel, view: str, widths: list[int]) -> Tensor:
-    shown = [modality in modalities_of(view, model.spec.media) for modality in model.spec.media]
+def _channels(model: RetrievalModel, modality_set: str, widths: list[int]) -> Tensor:
+    shown = [modality in modalities_of(modality_set, model.spec.media) for modality in model.spec.media]
     return torch.tensor(shown).repeat_interleave(torch.tensor(widths)).to(model.device)
 
 

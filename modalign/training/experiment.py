@@ -260,7 +260,7 @@ class Experiment:
                 "questions or conversations" if self.pairs.has_conversations else "captions, and no questions"
             )
             raise ModalignError(
-                f"{self.pairs.name} holds {holds}, unlike the objective {self.settings.objective}."
+                f"{self.pairs.name} holds {holds}, which the objective {self.settings.objective} cannot use."
             )
         if self.pairs.has_conversations and self.settings.prompt is not None:
             raise BadArgument(

@@ -55,10 +55,10 @@ class Objective:
         """Whether there is a source of the same kind, so that step 0 is that very model."""
         return type(self.source) is type(self.model)
 
-    def view_at(self, step: int) -> str:
+    def modality_set_at(self, step: int) -> str:
         """All modalities together at even steps, and each alone in turn at odd ones."""
         media = self.model.spec.media
-        return media[step // 2 % len(media)] if step % 2 else self.model.spec.views[0]
+        return media[step // 2 % len(media)] if step % 2 else self.model.spec.modality_sets[0]
 
     def varied(self, chunk: Chunk, step: int) -> Chunk:
         """A training batch, changed in ways that leave its text true."""

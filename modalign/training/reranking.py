@@ -16,7 +16,7 @@ from modalign.models.connector import Loss
 from modalign.models.embedder import EXCLUDED, Embedder, contrastive_loss
 from modalign.models.model import RetrievalModel
 from modalign.models.rerankers import build_reranker
-from modalign.models.scoring import Shortlists, embed_view
+from modalign.models.scoring import Shortlists, embed_dataset
 from modalign.training.loop import ClosedForm, Stage, seed_torch
 from modalign.training.objective import Objective, fit_token_norms
 
@@ -55,7 +55,7 @@ def reranker_stages(objective: Objective) -> Iterator[Stage | ClosedForm]:
 
     yield ClosedForm("matching statistics", initialise)
     with torch.no_grad():
-        everything = ((objective.train.members(side), side) for side in (model.spec.views[0], "text"))
+        everything = ((objective.train.members(side), side) for side in (model.spec.modality_sets[0], "text"))
         item_vectors, text_vectors = (
             network.embed_chunks(objective.train.chunks(*each)).cpu() for each in everything
         )
@@ -101,8 +101,10 @@ def _hard_pairs(cosines: Tensor, positives: Tensor) -> Tensor:
 
 def _best_weight(model: RetrievalModel, validation: FeatureDataset) -> tuple[float, float]:
     """The best weight for the re-ranker's score, and the mean recall that it gives."""
-    view = model.spec.views[0]
+    modality_set = model.spec.modality_sets[0]
     with torch.autocast(model.device.type, enabled=False):
-        shortlists = Shortlists(model, *embed_view(model, validation, view, with_tokens=True), view)
+        shortlists = Shortlists(
+            model, *embed_dataset(model, validation, modality_set, with_tokens=True), modality_set
+        )
     recalls = {weight: shortlists.ranks(weight).mean_recall for weight in RERANK_WEIGHTS}
     return max(recalls.items(), key=lambda pair: pair[1])

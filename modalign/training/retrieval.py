@@ -15,7 +15,7 @@ from modalign.features.dataset import Chunk, PairBatch
 from modalign.models.connector import Loss
 from modalign.models.embedder import Embedder
 from modalign.models.model import RetrievalModel
-from modalign.models.scoring import embed_view
+from modalign.models.scoring import embed_dataset
 from modalign.models.weights import own_state
 from modalign.training.cca import fit_cca
 from modalign.training.loop import ClosedForm, Stage
@@ -79,7 +79,7 @@ class Retrieval(Objective):
         return self.network(batch, self.recipe.teacher_weight)
 
     def batches(self, items: Tensor, step: int) -> list[PairBatch]:
-        batch = self.train.pair_batch(items, self.model.spec.views)
+        batch = self.train.pair_batch(items, self.model.spec.modality_sets)
         if self.recipe.noise:
             batch = batch._replace(media=[self._with_noise(chunk) for chunk in batch.media])
         if self.teacher:
@@ -107,7 +107,7 @@ class Retrieval(Objective):
         return Chunk(chunk.places, features, summaries)
 
     def recall(self) -> float:
-        media, texts, positives = embed_view(self.model, self.validation, self.model.spec.views[0])
+        media, texts, positives = embed_dataset(self.model, self.validation, self.model.spec.modality_sets[0])
         if not (media.vectors.isfinite().all() and texts.vectors.isfinite().all()):
             return torch.nan
         return rank_embeddings(media.vectors.to(self.model.device), texts.vectors, positives).mean_recall
@@ -160,18 +160,25 @@ class Retrieval(Objective):
     def calibrate_correction(self) -> None:
         """Keep a sample of training queries, and pick how much of the hubness to take off."""
         model, train = self.model, self.train
-        kept = {"text": KEPT_QUERIES["text"], **dict.fromkeys(model.spec.views, KEPT_QUERIES["media"])}
+        kept = {
+            "text": KEPT_QUERIES["text"],
+            **dict.fromkeys(model.spec.modality_sets, KEPT_QUERIES["media"]),
+        }
         queries = {
-            view: self.network.embed_chunks(train.chunks(train.sample(view, count), view))
-            for view, count in kept.items()
+            modality_set: self.network.embed_chunks(
+                train.chunks(train.sample(modality_set, count), modality_set)
+            )
+            for modality_set, count in kept.items()
         }
         # Rounded as they are saved.
-        model.training_queries = {view: vectors.half().float().cpu() for view, vectors in queries.items()}
+        model.training_queries = {
+            modality_set: vectors.half().float().cpu() for modality_set, vectors in queries.items()
+        }
 
-        view = model.spec.views[0]
-        media, texts, positives = embed_view(model, self.validation, view)
+        modality_set = model.spec.modality_sets[0]
+        media, texts, positives = embed_dataset(model, self.validation, modality_set)
         media_hubness = hubness(media.vectors, model.training_queries["text"])
-        text_hubness = hubness(texts.vectors, model.training_queries[view])
+        text_hubness = hubness(texts.vectors, model.training_queries[modality_set])
 
         def recall(weight: float) -> float:
             biases = weight * media_hubness, weight * text_hubness

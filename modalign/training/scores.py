@@ -29,12 +29,12 @@ GENERATION_BATCH = 64
 
 @dataclass
 class Scores:
-    """`figures` is what gets printed. `statistics` has the first view's metrics by item, for intervals."""
+    """`figures` is what gets printed. `statistics` has the main metrics by item, for intervals."""
 
     figures: dict[str, Any] = field(default_factory=dict)
     statistics: dict[str, Statistic] = field(default_factory=dict)
     control: dict[str, Statistic] = field(default_factory=dict)
-    ranks: dict[tuple[str, str], Ranks] = field(default_factory=dict)  # By view and scoring rule.
+    ranks: dict[tuple[str, str], Ranks] = field(default_factory=dict)  # By modality set and scoring rule.
     rerank_ms: float = 0.0
     captions: list[str] = field(default_factory=list)
 
@@ -48,11 +48,11 @@ def score(model: Model, dataset: FeatureDataset, beams: int | None = None) -> Sc
 @score.register
 def _score_recall(model: RetrievalModel, dataset: FeatureDataset, beams: int | None = None) -> Scores:
     ranks, rerank_ms = {}, 0.0
-    for view in scored_views(model, dataset):
-        embedded = scoring.embed_view(model, dataset, view, with_tokens=bool(model.spec.reranker))
+    for modality_set in scored_modality_sets(model, dataset):
+        embedded = scoring.embed_dataset(model, dataset, modality_set, with_tokens=bool(model.spec.reranker))
         for rule in scoring.available_rules(model):
             started = time.perf_counter()
-            ranks[view, rule] = ranked = scoring.rank(model, *embedded, view, rule)
+            ranks[modality_set, rule] = ranked = scoring.rank(model, *embedded, modality_set, rule)
             if rule == "reranked" and not rerank_ms:
                 rerank_ms = (
                     1000 * (time.perf_counter() - started) / (len(ranked.to_text) + len(ranked.to_media))
@@ -63,19 +63,19 @@ def _score_recall(model: RetrievalModel, dataset: FeatureDataset, beams: int | N
 
 
 def recall_scores(ranks: dict[Any, Ranks]) -> Scores:
-    """From ranks, by view and rule. The first view is the main one."""
-    scores, (main_view, _) = Scores({"by_view": {}}, ranks=ranks), next(iter(ranks))
-    for (view, rule), ranked in ranks.items():
+    """From ranks, by modality set and rule. The first modality set is the main one."""
+    scores, (main_set, _) = Scores({"by_view": {}}, ranks=ranks), next(iter(ranks))
+    for (modality_set, rule), ranked in ranks.items():
         figures = scores.figures if rule == "cosine" else scores.figures.setdefault(rule, {})
-        figures |= ranked.metrics(view)
+        figures |= ranked.metrics(modality_set)
         if rule == "cosine":
-            figures["by_view"][view] = ranked.mean_recall
-        if view == main_view:
+            figures["by_view"][modality_set] = ranked.mean_recall
+        if modality_set == main_set:
             figures["mean_recall"] = ranked.mean_recall
             prefix = "" if rule == "cosine" else f"{rule} "
             scores.statistics[f"{prefix}mean_recall"] = ranked.statistic()
-            scores.statistics[f"{prefix}{view}_to_text R@1"] = ranked.statistic("to_text", 1)
-            scores.statistics[f"{prefix}text_to_{view} R@1"] = ranked.statistic("to_media", 1)
+            scores.statistics[f"{prefix}{modality_set}_to_text R@1"] = ranked.statistic("to_text", 1)
+            scores.statistics[f"{prefix}text_to_{modality_set} R@1"] = ranked.statistic("to_media", 1)
     return scores
 
 
@@ -84,13 +84,16 @@ def _score_captions(model: TextModel, dataset: FeatureDataset, beams: int | None
     model.load_towers()
     if isinstance(dataset, ConversationDataset):
         return score_answers(model, dataset, torch.arange(len(dataset.examples)), beams)
-    views = scored_views(model, dataset)
-    written = {view: write_captions(model, dataset, dataset.members(view), view, beams) for view in views}
+    modality_sets = scored_modality_sets(model, dataset)
+    written = {
+        modality_set: write_captions(model, dataset, dataset.members(modality_set), modality_set, beams)
+        for modality_set in modality_sets
+    }
     scores = written_scores(dataset, written)
-    items = dataset.members(views[0])
+    items = dataset.members(modality_sets[0])
     for statistics, shown in ((scores.statistics, items), (scores.control, items[_others(len(items))])):
         losses, counts = torch.zeros(2, len(items))
-        for batch in dataset.caption_batches(shown, views[0]):
+        for batch in dataset.caption_batches(shown, modality_sets[0]):
             places = batch.media.places
             captions = [dataset.items[item].captions for item in items[places].tolist()]
             with torch.no_grad():
@@ -103,21 +106,22 @@ def _score_captions(model: TextModel, dataset: FeatureDataset, beams: int | None
 
 
 def written_scores(dataset: FeatureDataset, written: dict[str, list[str]]) -> Scores:
-    """From a caption for each item of each view. The first view is the main one."""
+    """From a caption for each item of each modality set. The first modality set is the main one."""
     references = {
-        view: [dataset.items[item].captions for item in dataset.members(view).tolist()] for view in written
+        modality_set: [dataset.items[item].captions for item in dataset.members(modality_set).tolist()]
+        for modality_set in written
     }
-    (view, captions), *other_views = written.items()
+    (modality_set, captions), *other_sets = written.items()
     scores = Scores(captions=captions)
     swapped = [captions[place] for place in _others(len(captions)).tolist()]
     for statistics, candidates in ((scores.statistics, captions), (scores.control, swapped)):
-        text = caption_scores(candidates, references[view])
+        text = caption_scores(candidates, references[modality_set])
         statistics |= {"cider": text.cider_statistic, "bleu4": text.bleu4_statistic}
-        if view == "audio":
-            statistics["wer"] = word_error_rate(candidates, references[view])
+        if modality_set == "audio":
+            statistics["wer"] = word_error_rate(candidates, references[modality_set])
     scores.figures = {name: statistic.value for name, statistic in scores.statistics.items()}
-    scores.figures["by_view"] = {view: scores.figures["cider"]} | {
-        other: caption_scores(candidates, references[other]).cider for other, candidates in other_views
+    scores.figures["by_view"] = {modality_set: scores.figures["cider"]} | {
+        other: caption_scores(candidates, references[other]).cider for other, candidates in other_sets
     }
     scores.figures["wrong_media"] = {name: statistic.value for name, statistic in scores.control.items()}
     return scores
@@ -153,7 +157,7 @@ def score_answers(
         "accuracy": accuracy.value,
         "questions": len(asked),
         "too_long": too_long,
-        "by_view": {model.spec.views[0]: accuracy.value},
+        "by_view": {model.spec.modality_sets[0]: accuracy.value},
     }
     return Scores(figures, {"accuracy": accuracy}, captions=[first for first, *_ in replies])
 
@@ -184,12 +188,12 @@ def _others(count: int) -> torch.Tensor:
 
 @torch.no_grad()
 def write_captions(
-    model: TextModel, dataset: FeatureDataset, items: torch.Tensor, view: str, beams: int | None
+    model: TextModel, dataset: FeatureDataset, items: torch.Tensor, modality_set: str, beams: int | None
 ) -> list[str]:
     network = model.network
     batches = []
     with progress(f"Captioning with {model.spec.fusion}", len(items)) as advance:
-        for chunk in dataset.chunks(items, view, GENERATION_BATCH):
+        for chunk in dataset.chunks(items, modality_set, GENERATION_BATCH):
             prompt = network.prompt_for(chunk.features)
             lines = model.write(network.encode(chunk), prompt, beams, model.language.max_new_tokens)
             batches.append((chunk.places.tolist(), lines))
@@ -197,5 +201,5 @@ def write_captions(
     return restore_order(batches)
 
 
-def scored_views(model: Model, dataset: FeatureDataset) -> list[str]:
-    return [view for view in model.spec.views if dataset.has(view).any()]
+def scored_modality_sets(model: Model, dataset: FeatureDataset) -> list[str]:
+    return [modality_set for modality_set in model.spec.modality_sets if dataset.has(modality_set).any()]

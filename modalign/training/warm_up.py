@@ -36,9 +36,9 @@ def word_warm_up(objective: Objective) -> Iterator[Stage | ClosedForm]:
     train, validation = objective.train, objective.validation
     if not len(validation):
         return
-    main_view = model.spec.views[0]
+    main_set = model.spec.modality_sets[0]
     # Validation items count towards which words are known, but no gradient comes from them.
-    held_out = validation.sample(main_view, VALIDATION_ITEMS)
+    held_out = validation.sample(main_set, VALIDATION_ITEMS)
     captions = [
         item.captions for item in (*train.items, *(validation.items[item] for item in held_out.tolist()))
     ]
@@ -54,23 +54,23 @@ def word_warm_up(objective: Objective) -> Iterator[Stage | ClosedForm]:
     word_loss: Callable[[Tokens, Tokens], Loss] = ctc_loss if in_order else bag_of_words_loss
 
     def word_batches(
-        dataset: FeatureDataset, items: Tensor, words: list[list[int]], view: str
+        dataset: FeatureDataset, items: Tensor, words: list[list[int]], modality_set: str
     ) -> Iterator[WordBatch]:
-        for chunk in dataset.chunks(items, view):
+        for chunk in dataset.chunks(items, modality_set):
             rows = [torch.tensor(words[place], dtype=torch.long) for place in chunk.places.tolist()]
             yield WordBatch(chunk, Tokens.pad(rows).to(model.device))
 
     def batches(items: Tensor, step: int) -> Iterator[WordBatch]:
         own = distributed.own_share(items)
         words = [[] if distributed.is_idle(len(items)) else places[item] for item in own.tolist()]
-        for batch in word_batches(train, own, words, objective.view_at(step)):
+        for batch in word_batches(train, own, words, objective.modality_set_at(step)):
             yield batch._replace(media=objective.varied(batch.media, step))
 
     def loss(batch: WordBatch) -> Loss:
         return word_loss(network.word_logits(network.encode(batch.media), embeddings), batch.words)
 
     def validate() -> float:
-        return mean_loss(map(loss, word_batches(validation, held_out, places[len(train) :], main_view)))
+        return mean_loss(map(loss, word_batches(validation, held_out, places[len(train) :], main_set)))
 
     recipe = plan("ctc" if in_order else "words", len(train), objective.experiment.settings)
     yield ClosedForm("word centre", lambda: network.prefix_norm.fit(embeddings))

@@ -18,13 +18,12 @@ from modalign.encoders.batching import batch_runner, length_buckets, restore_ord
 from modalign.settings import Settings
 from scripts.benchmark import inputs
 from scripts.benchmark.inputs import Setup
-from scripts.benchmark.runtimes import Runtime, by_exported_graph, by_torch
+from scripts.benchmark.runtimes import CALIBRATION_ITEMS, Runtime, by_exported_graph, by_torch
 from scripts.benchmark.timing import OURS, Row
 
 # Those that move a score by more than a default may, as scripts/measure_precision.py shows.
 TOO_INEXACT = {"image": ("OpenVINO, int8",), "text": ("OpenVINO, int8", "ONNX Runtime, int8")}
 OUR_INT8 = "modalign, int8=True"
-CALIBRATION_ITEMS = 32
 SIDE = 224
 BATCH_TOKENS = 1024
 

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from modalign.evaluation import rank_embeddings
 from modalign.features.dataset import FeatureDataset
-from modalign.models.scoring import embed_view
+from modalign.models.scoring import embed_dataset
 from modalign.settings import resolve_settings
 from modalign.training.cca import fit_cca
 from modalign.training.experiment import Experiment
@@ -80,7 +80,7 @@ def features_to_recall(setup: Setup) -> Iterator[Row]:
         """Our closed form, from the same pooled features. The row shows whether it suffices."""
         model = experiment.new_model(experiment.spec("cca", 16), seed=0)
         fit_cca(model, train, validation)
-        media, texts, positives = embed_view(model, validation, "image")
+        media, texts, positives = embed_dataset(model, validation, "image")
         return rank_embeddings(media.vectors, texts.vectors, positives).mean_recall
 
     yield Row(

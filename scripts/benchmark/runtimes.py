@@ -12,6 +12,8 @@ from torch import Tensor, nn
 
 from scripts.benchmark.inputs import Setup
 
+CALIBRATION_ITEMS = 64
+
 Runtime = Callable[..., Tensor]
 
 
@@ -31,7 +33,7 @@ def by_exported_graph(
     model: nn.Module, sample: Sequence[Tensor], folder: Path, dtype: torch.dtype
 ) -> dict[str, Runtime]:
     """For the CPU, with a core for each batch. `sample` is a real batch: pixels, or ids and their mask."""
-    if "ATEN_CPU_CAPABILITY" in os.environ:  # Neither runtime heeds a limit on the instruction set.
+    if "ATEN_CPU_CAPABILITY" in os.environ:  # Both runtimes ignore a limit on the instruction set.
         return {}
     graph, varying = folder / "model.onnx", dict.fromkeys(range(len(sample)), torch.export.Dim.DYNAMIC)
     example = tuple(each[:3] for each in sample)

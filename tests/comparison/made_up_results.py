@@ -11,13 +11,17 @@ def gap(first, second, metric, value, margin=1.5):
     return {"first": first, "second": second, "metric": metric, **measured}
 
 
-def recalls(score, views):
+def recalls(score, modality_sets):
     direction = {"R@1": score - 22, "R@5": score + 7, "R@10": score + 15, "median_rank": 2.0}
-    rows = {name: direction for view in views for name in (f"{view}_to_text", f"text_to_{view}")}
+    rows = {
+        name: direction
+        for modality_set in modality_sets
+        for name in (f"{modality_set}_to_text", f"text_to_{modality_set}")
+    }
     return {**rows, "mean_recall": score}
 
 
-def method(name, score, objective, views, tokens=16):
+def method(name, score, objective, modality_sets, tokens=16):
     metric = "mean_recall" if objective == "retrieval" else "cider"
     cost = 2.0 if name == "perceiver" else 1.0
     curves = [
@@ -34,7 +38,7 @@ def method(name, score, objective, views, tokens=16):
     ]
     row = {
         "intervals": {metric: [score - 1.9, score + 1.9]},
-        "by_view": {view: score / (1 + index) for index, view in enumerate(views)},
+        "by_view": {modality_set: score / (1 + index) for index, modality_set in enumerate(modality_sets)},
         "parameters": 1_250_000,
         "tokens": tokens,
         "tokens_in": 257,
@@ -49,13 +53,13 @@ def method(name, score, objective, views, tokens=16):
         row["intervals"] |= {"bleu4": [18.0, 21.0], "loss": [2.31, 2.39]}
         wrong = {"cider": 6.2, "bleu4": 2.9, "loss": 3.412}
         return {**row, "cider": score, "bleu4": 19.5, "loss": 2.35, "wrong_media": wrong}
-    row["intervals"][f"{views[0]}_to_text R@1"] = [score - 25, score - 19]
+    row["intervals"][f"{modality_sets[0]}_to_text R@1"] = [score - 25, score - 19]
     if name == "perceiver":
-        row["reranked"] = {**recalls(score + 3, views), "rule": "matching head", "ms_per_query": 4.2}
-    return {**row, **recalls(score, views), "corrected": recalls(score + 2, views)}
+        row["reranked"] = {**recalls(score + 3, modality_sets), "rule": "matching head", "ms_per_query": 4.2}
+    return {**row, **recalls(score, modality_sets), "corrected": recalls(score + 2, modality_sets)}
 
 
-def made_up_results(objective="retrieval", views=("image",), scores=SCORES, budgets=()):
+def made_up_results(objective="retrieval", modality_sets=("image",), scores=SCORES, budgets=()):
     metric = "mean_recall" if objective == "retrieval" else "cider"
     pairs = combinations(scores, 2)
     differences = {
@@ -69,8 +73,8 @@ def made_up_results(objective="retrieval", views=("image",), scores=SCORES, budg
         {
             "tokens": tokens,
             "methods": {
-                "converter": method("converter", 69 - 9 / tokens, objective, views, tokens),
-                "perceiver": method("perceiver", 70 - 2 / tokens, objective, views, tokens),
+                "converter": method("converter", 69 - 9 / tokens, objective, modality_sets, tokens),
+                "perceiver": method("perceiver", 70 - 2 / tokens, objective, modality_sets, tokens),
             },
             "differences": {"converter-perceiver": gap("converter", "perceiver", metric, -1 - 7 / tokens)},
         }
@@ -79,8 +83,8 @@ def made_up_results(objective="retrieval", views=("image",), scores=SCORES, budg
     return {
         "objective": objective,
         "metric": metric,
-        "view": views[0],
-        "views": list(views),
+        "view": modality_sets[0],
+        "views": list(modality_sets),
         "chance": 0.5 if objective == "retrieval" else None,
         "seeds": [0, 1, 2],
         "start": "teacher",
@@ -102,7 +106,7 @@ def made_up_results(objective="retrieval", views=("image",), scores=SCORES, budg
         "advice": "The advice.",
         "verdict": "The verdict.",
         "caveats": ["A caveat."],
-        "methods": {name: method(name, score, objective, views) for name, score in scores.items()},
+        "methods": {name: method(name, score, objective, modality_sets) for name, score in scores.items()},
         "differences": differences,
         "sweep": sweep,
     }

@@ -45,7 +45,7 @@ def item(tmp_path):
 def test_a_retrieval_report_has_every_section_in_one_file(report, item, tmp_path):
     hits = {"converter": [(item, False)], "perceiver": [(item, True)]}
     example = QueryExample("a teal square", item, hits, {"converter": 14, "perceiver": 1})
-    page = report(made_up_results(views=("joint", "image", "audio"), budgets=(1, 4)), [example])
+    page = report(made_up_results(modality_sets=("joint", "image", "audio"), budgets=(1, 4)), [example])
     for words in (
         *("The verdict.", "A caveat.", "68.7 to 72.5", "1,250,000", "−3.7 to −0.7", "audio alone"),
         *("Quality against cost", "Learning curves", "hubness", "matching head", "missed: 14", "rank 1"),

@@ -112,6 +112,10 @@ def test_the_cheapest_method_that_is_as_good_as_the_best_is_recommended(scores, 
     assert method == chosen and words in advice and advice.count(". ") == 0
 
 
+def test_a_lone_method_is_said_to_be_alone():
+    assert "the only method in this run" in recommend(made_up_results(scores={"cca": 60.0}))[1]
+
+
 @pytest.mark.parametrize("scores", [{"pool": 45.0}, {"pool": 68.5, "converter": 60.0}])
 def test_a_poor_method_is_not_recommended_for_its_wide_interval(scores):
     results = made_up_results(scores=SCORES | scores)

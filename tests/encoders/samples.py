@@ -1,4 +1,4 @@
-"""Raw inputs of unlike sizes, and tiny encoders that tests share and must not change."""
+"""Raw inputs of different sizes, and tiny encoders that tests share and must not change."""
 
 import functools
 

@@ -69,14 +69,14 @@ def test_ranks_equal_brute_force_at_any_block_size(items, texts, block, seed):
     media, captions = random.integers(-1, 2, (items, 3)), random.integers(-1, 2, (texts, 3))
     media_bias, text_bias = random.integers(2, size=items), random.integers(2, size=texts)
     relevant = random_relevance(random, items, texts)
-    links = random.permutation(np.tile(np.argwhere(relevant), (2, 1)))
+    positives = random.permutation(np.tile(np.argwhere(relevant), (2, 1)))
     to_text, to_media = media @ captions.T - text_bias, media @ captions.T - media_bias[:, None]
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(ranking, "CPU_BLOCK_SCORES", block)
         patch.setattr(ranking, "PRODUCT_SCORES", 3 * block)
         for ranks, by_text in (
-            (rank_scores(to_text, links), to_text.T),
-            (rank_embeddings(media, captions, links, media_bias, text_bias), to_media.T),
+            (rank_scores(to_text, positives), to_text.T),
+            (rank_embeddings(media, captions, positives, media_bias, text_bias), to_media.T),
         ):
             assert ranks.to_text.tolist() == brute_force(to_text, relevant)
             assert ranks.to_media.tolist() == brute_force(by_text, relevant.T)

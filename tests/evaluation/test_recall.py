@@ -34,8 +34,8 @@ def test_an_items_captions_stay_together_and_a_shared_one_counts_once():
 
 
 def test_a_few_class_labels_give_a_wide_but_finite_interval():
-    links = torch.stack([torch.arange(300), torch.arange(300) % 2], dim=1)
-    ranks = Ranks(torch.ones(300, dtype=torch.long), torch.tensor([1, 3]), links)
+    positives = torch.stack([torch.arange(300), torch.arange(300) % 2], dim=1)
+    ranks = Ranks(torch.ones(300, dtype=torch.long), torch.tensor([1, 3]), positives)
     result = estimate([ranks.statistic("to_media", 1)])
     assert (result.value, result.low, result.high) == (50, 0, 100)
 
@@ -46,6 +46,6 @@ def test_chance_with_one_caption_each():
 
 
 def test_chance_is_what_random_scores_reach():
-    links = [[text // 3, text] for text in range(60)] + [[item, 0] for item in range(1, 12)]
-    reached = np.mean([rank_scores(torch.rand(20, 60), links).mean_recall for _ in range(200)])
-    assert chance_recall(links) == pytest.approx(reached, abs=1)
+    positives = [[text // 3, text] for text in range(60)] + [[item, 0] for item in range(1, 12)]
+    reached = np.mean([rank_scores(torch.rand(20, 60), positives).mean_recall for _ in range(200)])
+    assert chance_recall(positives) == pytest.approx(reached, abs=1)

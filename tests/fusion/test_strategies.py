@@ -72,6 +72,15 @@ def test_masked_picture_tokens_are_ignored(kind):
     assert_close(fusion({"image": changed}).values, fusion({"image": image}).values)
 
 
+def test_a_promise_of_no_padding_is_inherited_only_with_the_forward_pass():
+    class Masking(Converter):
+        def forward(self, inputs):
+            values, mask = super().forward(inputs)
+            return Tokens(values, mask & (values[..., 0] > 0))
+
+    assert type("Renamed", (Converter,), {}).adds_no_padding and not Masking.adds_no_padding
+
+
 def test_without_a_budget_no_converter_token_sees_another():
     converter, before = trained(Converter(DIMS, 12)), picture(1)
     after = before.with_values(before.values.clone())

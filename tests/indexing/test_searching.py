@@ -31,12 +31,12 @@ def test_order_is_that_of_evaluation_under_every_rule(trained, request, scenes, 
     vectors, tokens = model.embed({"image": index.paths}, with_tokens=True)
     media = scoring.Embedded(vectors, [row.half().float() for row in tokens])
     # One copy of the query for each picture as its right answer gives every picture's rank.
-    links = torch.arange(len(index))[:, None].expand(-1, 2)
+    positives = torch.arange(len(index))[:, None].expand(-1, 2)
     vector, words = model.embed({"text": TEXTS[:1]}, with_tokens=True)
     texts = scoring.Embedded(vector.expand(len(index), -1), words * len(index))
     orders = set()
     for rule in ("cosine", "corrected", "reranked"):
-        ranks = scoring.rank(model, media, texts, links, "image", rule).to_media.tolist()
+        ranks = scoring.rank(model, media, texts, positives, "image", rule).to_media.tolist()
         hits = index.search(TEXTS[0], 1000, rule=rule)
         scores = {hit.path: hit.score for hit in hits}
         ranked = [scores[path] for _, path in sorted(zip(ranks, index.paths, strict=True))]

@@ -9,7 +9,7 @@ from modalign.models import scoring
 from modalign.models.scoring import Embedded
 from modalign.models.spec import Scoring
 
-LINKS = torch.stack([torch.arange(60) // 2, torch.arange(60)], 1)
+POSITIVES = torch.stack([torch.arange(60) // 2, torch.arange(60)], 1)
 
 
 @pytest.fixture(params=["retrieval_model", "converter_model"])
@@ -26,7 +26,7 @@ def embedded(lengths):
 
 def test_reranked_ranks_equal_a_brute_force_count(model):
     media, texts = embedded([16] * 30), embedded(torch.randint(1, 9, (60,)).tolist())
-    ranks = scoring.rank(model, media, texts, LINKS, "image", "reranked")
+    ranks = scoring.rank(model, media, texts, POSITIVES, "image", "reranked")
     corrected = texts.vectors @ media.vectors.T - scoring.correction(model, media.vectors, "text")
     for text, scores in enumerate(corrected):
         order = scores.argsort(descending=True).tolist()
@@ -45,5 +45,5 @@ def test_no_rule_looks_at_another_test_query(model, rule):
     changed = Embedded(
         torch.cat([texts.vectors[:9], others.vectors[9:]]), texts.tokens[:9] + others.tokens[9:]
     )
-    before, after = (scoring.rank(model, media, side, LINKS, "image", rule) for side in (texts, changed))
+    before, after = (scoring.rank(model, media, side, POSITIVES, "image", rule) for side in (texts, changed))
     assert torch.equal(before.to_media[:9], after.to_media[:9])

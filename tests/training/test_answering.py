@@ -215,7 +215,7 @@ def test_held_out_splits_of_text_alone_and_a_frozen_model_make_a_report(quick, t
     assert "1 of 4 questions do not fit" in capsys.readouterr().err and "--beams 3" in results["command"]
 
 
-def test_a_conversation_in_two_splits_is_not_trained_on(quick):
+def test_a_conversation_in_two_splits_is_not_trained_on():
     rows = [talk("train", "same", "red", number=0), talk("train", "other", "red", number=0)]
     rows += [talk("val", "one", "red", number=1), talk("test", "same", "red", number=0)]
     (trained,) = load_pairs(rows).split("train")

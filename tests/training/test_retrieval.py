@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch.testing import assert_close
 
 from modalign.features import dataset as dataset_module
-from modalign.models.embedder import contrastive_loss
+from modalign.models.embedder import _max_over_tokens, contrastive_loss
 from modalign.training.loop import rate_factor
 from modalign.training.optimizers import orthogonalise
 from tests.training.experiments import before_stage, dataset_of, experiment_for, one_step
@@ -31,6 +31,16 @@ def test_a_batch_with_no_negative_has_no_loss_and_a_finite_gradient():
     loss = contrastive_loss(logits, torch.tensor([[0, 0], [1, 0], [2, 0]]))
     loss.backward()
     assert loss == 0 and logits.grad.isfinite().all()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("shape", [(5, 7, 24), (1, 1, 3), (4, 9, 1)])
+def test_the_pooled_maximum_equals_torchs_with_its_gradient(shape, dtype):
+    values = torch.randn(shape, dtype=dtype, requires_grad=True)
+    ours, plain = _max_over_tokens(values), values.max(1).values
+    assert torch.equal(ours, plain) and torch.equal(_max_over_tokens(values.detach()), plain)
+    direction = torch.randn_like(plain)
+    assert torch.equal(*(torch.autograd.grad(each, values, direction)[0] for each in (ours, plain)))
 
 
 def test_a_shared_caption_stands_once(quick):
@@ -72,7 +82,8 @@ def test_items_may_lack_a_modality(quick):
     partial, full = (dataset_of(experiment, each) for each in (items, whole))
     model, stage = before_stage(experiment, "converter", train=partial)
     got, every = (
-        model.network.embed_items(each.chunks(torch.arange(9)), model.spec.views) for each in (partial, full)
+        model.network.embed_items(each.chunks(torch.arange(9)), model.spec.modality_sets)
+        for each in (partial, full)
     )
     assert_close(got[:3, 0], torch.stack([every[0, 1], every[1, 2], every[2, 0]]))
     assert not got[0, 2].any() and not got[1, 1].any()
@@ -97,9 +108,9 @@ def test_copies_of_a_picture_are_not_each_others_negatives(quick):
     first, second = experiment.pairs.split("train")[:2]
     copy = replace(second, media={**second.media, "image": first.media["image"]})
     dataset = dataset_of(experiment, [first, copy])
-    by_view = dataset.pair_batch(torch.arange(2), ["joint", "image"]).positives
-    assert by_view["image"].tolist() == [[0, text] for text in range(len(dataset.texts))]
-    assert by_view["joint"][:, 0].unique().tolist() == [0, 1]
+    positives = dataset.pair_batch(torch.arange(2), ["joint", "image"]).positives
+    assert positives["image"].tolist() == [[0, text] for text in range(len(dataset.texts))]
+    assert positives["joint"][:, 0].unique().tolist() == [0, 1]
     assert math.isfinite(one_step(*before_stage(experiment, train=dataset), torch.arange(2))[0])
 
 

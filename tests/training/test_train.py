@@ -11,7 +11,7 @@ from torch.testing import assert_close
 import modalign
 from modalign import ModalignError
 from modalign.datasets import load_pairs
-from modalign.models.scoring import embed_view
+from modalign.models.scoring import embed_dataset
 from modalign.models.weights import read_tensors
 from modalign.training import Retrieval, loop, register_objective
 from modalign.training.checkpoint import History
@@ -95,7 +95,9 @@ def test_step_zero_equals_the_closed_form_start(pictures, fusion, start):
     embedded = []
     for method in (fusion, start):
         model, _ = before_stage(experiment, method)
-        embedded.append([side.vectors for side in embed_view(model, experiment.dataset("val"), "image")[:2]])
+        embedded.append(
+            [side.vectors for side in embed_dataset(model, experiment.dataset("val"), "image")[:2]]
+        )
     assert_close(*embedded)
 
 
@@ -105,7 +107,9 @@ def test_condensed_and_summarised_features_equal_the_whole_ones(pictures):
     fast = experiment.dataset("val").condensed(model.network.fusion.condense)
     whole = dataset_of(experiment, fast.items)
     assert fast.features["image"].bytes < whole.features["image"].bytes
-    both = [[side.vectors for side in embed_view(model, dataset, "image")[:2]] for dataset in (fast, whole)]
+    both = [
+        [side.vectors for side in embed_dataset(model, dataset, "image")[:2]] for dataset in (fast, whole)
+    ]
     assert_close(*both, atol=1e-3, rtol=0)
 
 
