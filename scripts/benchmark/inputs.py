@@ -1,8 +1,9 @@
 """What the jobs are given: files and captions made from a data set's own, and models."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import soundfile
@@ -35,11 +36,7 @@ def random_models(pairs: Pairs, folder: Path) -> dict[str, str]:
     """Folders with random weights in the shapes of DINOv2-small and SmolLM2-135M, by `Setup`'s fields."""
     vision = transformers.Dinov2Config(hidden_size=384, num_attention_heads=6, image_size=518, patch_size=14)
     processor = transformers.BitImageProcessor(size={"shortest_edge": 256})
-    tokenizer = transformers.PreTrainedTokenizerFast(
-        tokenizer_object=train_tokenizer(caption for item in pairs.items for caption in item.captions),
-        bos_token="[START]",
-        eos_token="[END]",
-    )
+    tokenizer = tokenizer_for(caption for item in pairs.items for caption in item.captions)
     language = transformers.LlamaConfig(
         vocab_size=49_152,
         hidden_size=576,
@@ -57,6 +54,12 @@ def random_models(pairs: Pairs, folder: Path) -> dict[str, str]:
         model.save_pretrained(folder / name)
         preprocessor.save_pretrained(folder / name)
     return {name: str(folder / name) for name in parts}
+
+
+def tokenizer_for(texts: Iterable[str]) -> Any:
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=train_tokenizer(texts), bos_token="[START]", eos_token="[END]"
+    )
 
 
 def pictures_only(pairs: Pairs) -> Pairs:
