@@ -19,7 +19,7 @@ bench: .venv/installed-bench
 
 gpu-check: .venv/installed-dev
 	$(BIN)/python -c "from modalign.hardware import *; print(describe_hardware(choose_device('cuda')))"
-	$(BIN)/pytest -q tests/training/test_cuda.py tests/test_devices.py
+	$(BIN)/pytest -q tests -k cuda
 	$(BIN)/python -m scripts.benchmark --device cuda --random-weights
 
 $(BIN)/python:

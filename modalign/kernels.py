@@ -6,13 +6,14 @@ plain result, so an unusual model or a changed interface costs speed and nothing
 """
 
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack
 from functools import cache, cached_property, partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 MIN_ROWS = 64  # Below this, setting up a oneDNN kernel costs more than it saves.
 SOFTMAX_BLOCK = 32  # torch's softmax takes twice as long on short rows whose length is no multiple of this.
@@ -184,7 +185,7 @@ class FrozenLinear:
         has_kernel = weight.dtype == torch.float32 or (
             weight.dtype == torch.bfloat16 and _has_bfloat16_kernels()
         )
-        if x86 and has_kernel and torch.backends.mkldnn.is_available():
+        if weight.is_cpu and x86 and has_kernel and torch.backends.mkldnn.is_available():
             self.weight = torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), 512)
 
     def __call__(self, inputs: Tensor) -> Tensor:
@@ -193,7 +194,7 @@ class FrozenLinear:
 
     @cached_property
     def transposed(self) -> "FrozenLinear":
-        return FrozenLinear(self.weight.to_dense().T)
+        return FrozenLinear((self.weight.to_dense() if self.weight.is_mkldnn else self.weight).T)
 
 
 class IntegerLinear:
@@ -287,6 +288,18 @@ def attend_unmasked(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
 def _has_fused_attention(model: Any) -> bool:
     kernel = getattr(getattr(model, "config", None), "_attn_implementation", None)
     return kernel == "sdpa" and model.is_backend_compatible()
+
+
+def attention_for_any_shape() -> AbstractContextManager[None]:
+    """Fused attention without cuDNN's kernel, which is planned anew for each length."""
+    return sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH])
+
+
+def choose_language_attention(model: Any) -> None:
+    """Fused on a GPU, unless the model caps its scores, which that kernel would leave out."""
+    caps = getattr(model.config.get_text_config(), "attn_logit_softcapping", None)
+    if model._supports_sdpa and model.is_backend_compatible() and not caps:
+        model.set_attn_implementation("sdpa" if model.device.type == "cuda" else "eager")
 
 
 def forget_attention_kernel(config: Any) -> None:

@@ -9,6 +9,7 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import load, save
 from torch import Tensor, nn
+from torch.nn import functional
 
 from modalign.errors import ModalignError
 from modalign.storage import atomic_path, write_text
@@ -81,17 +82,27 @@ class Adapters:
         return layer in self._adapted
 
     def are_plain(self) -> bool:
-        """False once peft has been told to merge, disable or swap them."""
+        """False once peft has been told to merge, disable, scale or swap them."""
         return all(
-            not layer.merged and not layer.disable_adapters and layer.active_adapters == [ADAPTER_NAME]
+            not layer.merged
+            and not layer.disable_adapters
+            and layer.active_adapters == [ADAPTER_NAME]
+            and layer.scaling[ADAPTER_NAME] == ALPHA_PER_RANK
             for layer in self._layers.values()
         )
 
-    def factors(self, layers: Sequence[Any]) -> tuple[Tensor, Tensor]:
-        """(down, up), where `up @ down` is what the adapters add to these layers' stacked weights."""
-        down = torch.cat([layer.lora_A[ADAPTER_NAME].weight for layer in layers])
-        ups = [layer.lora_B[ADAPTER_NAME].weight * layer.scaling[ADAPTER_NAME] for layer in layers]
-        return down, torch.block_diag(*ups)
+    def factors(self, blocks: Sequence[Sequence[Any]]) -> tuple[Tensor, Tensor]:
+        """(downs, ups), where `ups[i] @ downs[i]` is what the adapters add to block i's stacked weights."""
+        rank, count = self._config["r"], len(blocks[0])
+        downs = torch.cat([layer.lora_A[ADAPTER_NAME].weight for block in blocks for layer in block])
+        ups = [
+            functional.pad(
+                torch.stack([layer.lora_B[ADAPTER_NAME].weight for layer in layers]),
+                (place * rank, (count - 1 - place) * rank),
+            )
+            for place, layers in enumerate(zip(*blocks, strict=True))
+        ]
+        return downs.unflatten(0, (len(blocks), -1)), torch.cat(ups, 1) * ALPHA_PER_RANK
 
     def flat_weights(self) -> Tensor:
         return torch.cat([weight.detach().flatten() for weight in self._weights().values()])

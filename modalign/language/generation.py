@@ -45,7 +45,7 @@ class Decoder(Protocol):
     ) -> Tensor:
         """Read N new tokens [R, N, D] that see `visible` [R, N, all so far]; give logits [R, last, V].
 
-        Tokens with one number in `nodes` [R, N] have the same history, and may be computed once.
+        Tokens with one number in `nodes` [R, N], on the CPU, have the same history, and may be computed once.
         """
 
     def keep(self, rows: list[int]) -> None:
@@ -89,7 +89,7 @@ def beam_search(
     positions = (real.cumsum(1) - 1).clamp(min=0)
     itself = torch.eye(real.shape[1], dtype=torch.bool, device=device)  # Keeps the padding finite.
     visible = (real[:, None] | itself).tril()
-    nodes = pad(trie_slots(prompts), device, fill=-1, left=True)
+    nodes = pad(trie_slots(prompts), torch.device("cpu"), fill=-1, left=True)
     logits = decoder.step(embed(pad(prompts, device, left=True)), positions, visible, last=1, nodes=nodes)
     visible, positions = visible[:, -1:], positions[:, -1:].expand(-1, beams)
     itself = torch.eye(beams, dtype=torch.bool, device=device)

@@ -1,23 +1,22 @@
-"""The Llama family's forward pass, written out for speed on a CPU.
+"""The Llama family's forward pass, written out for speed.
 
 It computes what transformers and peft compute, from copies of the frozen weights that are joined (query,
-key and value; gate and up), scaled by the norm before them, and laid out for oneDNN. `Runner` uses
-it only after holding it against the model itself.
+key and value; gate and up), scaled by the norm before them, and on a CPU laid out for oneDNN.
+`Runner` uses it only after holding it against the model itself.
 
 T tokens in all, R rows of length L, H query heads, G key-value heads of width E.
 """
 
 from collections.abc import Callable, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
 from modalign.hardware import reuse_freed_memory
-from modalign.kernels import SOFTMAX_BLOCK, FrozenLinear
+from modalign.kernels import SOFTMAX_BLOCK, FrozenLinear, attention_for_any_shape
 from modalign.language.adapters import Adapters
 
 MODEL_TYPES = ("llama", "mistral", "qwen2", "qwen3")
@@ -25,6 +24,7 @@ MAX_WEIGHT_BYTES = 2**31  # There are up to three copies: forward, backward, and
 
 # A layer's index, queries [T, H, E], keys and values [T, G, E] in; [T, H * E] out.
 Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]
+Product = Callable[[Tensor], Tensor]
 
 
 class _AdaptedProduct(torch.autograd.Function):
@@ -57,46 +57,61 @@ class _AdaptedProduct(torch.autograd.Function):
         return x_gradient, None, low_rank_gradient.T @ dropped, (low_rank.T @ gradient).T, None
 
 
-class Projection:
-    """Linear layers that read the same input, as one product that includes the weight of their norm."""
+def _adapted_product(
+    frozen: FrozenLinear, down: Tensor | None, up: Tensor | None, dropout: float, x: Tensor
+) -> Tensor:
+    return _AdaptedProduct.apply(x, frozen, down, up, _dropout_mask(x, dropout) if dropout else None)
 
-    def __init__(self, layers: Sequence[Any], norm: Any, adapters: Adapters | None) -> None:
-        self.layers = layers
-        self.adapters = adapters if adapters and adapters.covers(layers[0]) else None
-        self.input_scale = 1.0 if norm is None else norm.weight
-        self.dtype = layers[0].weight.dtype
 
-    def __call__(self, x: Tensor) -> Tensor:
+def _dropout_mask(x: Tensor, rate: float) -> Tensor:
+    if not x.is_cpu:
+        return torch.empty_like(x).bernoulli_(1 - rate)
+    # Four draws from each random number, which is several times as fast as torch's dropout.
+    draws = torch.empty(x.numel() // 4 + 1, dtype=torch.int64).random_(-(2**63), None)
+    draws = draws.view(torch.int16)[: x.numel()].view_as(x)
+    return (draws >= int(rate * 2**16) - 2**15).to(x.dtype)
+
+
+class Projections:
+    """In each block, linear layers that read the same input, as one product with the weight of their norm."""
+
+    def __init__(
+        self, blocks: Sequence[Sequence[Any]], norms: Sequence[Any] | None, adapters: Adapters | None
+    ) -> None:
+        self.blocks = blocks
+        self.adapters = adapters if adapters and adapters.covers(blocks[0][0]) else None
+        weight = blocks[0][0].weight
+        scales = [norm.weight for norm in norms] if norms else [weight.new_ones(1)] * len(blocks)
+        self.input_scales, self.dtype = torch.stack(scales)[:, None], weight.dtype
+
+    def for_training(self) -> list[Product]:
+        """All blocks' adapters are prepared at once, since a GPU pays for each operation."""
         if self.adapters is None:
-            return _AdaptedProduct.apply(x, self.frozen, None, None, None)
-        down, up = self.adapters.factors(self.layers)
-        down = down * self.input_scale
-        kept = None
-        if dropout := self.adapters.dropout:
-            # Four draws from each random number, which is several times as fast as torch's dropout.
-            draws = torch.empty(x.numel() // 4 + 1, dtype=torch.int64).random_(-(2**63), None)
-            draws = draws.view(torch.int16)[: x.numel()].view_as(x)
-            kept = (draws >= int(dropout * 2**16) - 2**15).to(x.dtype)
-            down = down / (1 - dropout)
-        return _AdaptedProduct.apply(x, self.frozen, down.to(x.dtype), up.to(x.dtype), kept)
+            return [partial(_adapted_product, frozen, None, None, 0.0) for frozen in self.frozen]
+        (downs, ups), dropout = self.adapters.factors(self.blocks), self.adapters.dropout
+        downs = downs * self.input_scales / (1 - dropout)
+        parts = zip(self.frozen, downs.to(self.dtype).unbind(), ups.to(self.dtype).unbind(), strict=True)
+        return [partial(_adapted_product, *block, dropout) for block in parts]
 
     @cached_property
-    def frozen(self) -> FrozenLinear:
-        return self._join(merge=False)
+    def frozen(self) -> list[FrozenLinear]:
+        return self._join(None)
 
-    def merged(self) -> FrozenLinear:
-        """The same map for inference, with today's adapters added to a copy of the weights."""
-        return self.frozen if self.adapters is None else self._join(merge=True)
+    def merged(self) -> list[FrozenLinear]:
+        """The same maps for inference, with today's adapters added to a copy of the weights."""
+        return self.frozen if self.adapters is None else self._join(self.adapters.factors(self.blocks))
 
     @torch.no_grad()
-    def _join(self, merge: bool) -> FrozenLinear:
-        weight = torch.cat([layer.weight for layer in self.layers])
-        if merge and self.adapters:
-            down, up = self.adapters.factors(self.layers)
-            weight = weight.float().addmm_(up, down)
-        biases = [layer.bias for layer in self.layers]
-        bias = None if biases[0] is None else torch.cat(biases)
-        return FrozenLinear(weight.mul_(self.input_scale).to(self.dtype), bias)
+    def _join(self, factors: tuple[Tensor, Tensor] | None) -> list[FrozenLinear]:
+        joined = []
+        for index, layers in enumerate(self.blocks):
+            weight = torch.cat([layer.weight for layer in layers])
+            if factors:
+                weight = weight.float().addmm_(factors[1][index], factors[0][index])
+            biases = [layer.bias for layer in layers]
+            bias = None if biases[0] is None else torch.cat(biases)
+            joined.append(FrozenLinear(weight.mul_(self.input_scales[index]).to(self.dtype), bias))
+        return joined
 
 
 class _RmsNorm(torch.autograd.Function):
@@ -121,11 +136,21 @@ def _normalize(x: Tensor, epsilon: float) -> tuple[Tensor, Tensor]:
     return (wide * scale.rsqrt_()).to(x.dtype), scale
 
 
+def attention(queries: Tensor, keys: Tensor, values: Tensor, bias: Tensor) -> Tensor:
+    """Queries [B, N, E] over keys and values [B, L, E], with a mask [B, N, L] that is added to the scores."""
+    if queries.is_cpu:
+        scores = torch.baddbmm(bias, queries, keys.mT, alpha=queries.shape[-1] ** -0.5)
+        return torch.bmm(scores.softmax(-1), values)
+    with attention_for_any_shape():
+        queries, keys, values, bias = (each.unsqueeze(1) for each in (queries, keys, values, bias))
+        return functional.scaled_dot_product_attention(queries, keys, values, bias).squeeze(1)
+
+
 class Layer(NamedTuple):
-    qkv: Any
-    output: Any
-    gate_up: Any
-    down: Any
+    qkv: Product
+    output: Product
+    gate_up: Product
+    down: Product
 
 
 class Llama:
@@ -133,35 +158,37 @@ class Llama:
 
     def __init__(self, model: Any, adapters: Adapters | None) -> None:
         reuse_freed_memory()
-        self.model, self.adapters = model, adapters
+        self.model, self.adapters, blocks = model, adapters, model.model.layers
         self.heads, self.groups = model.config.num_attention_heads, model.config.num_key_value_heads
-        self.head_width = model.model.layers[0].self_attn.head_dim
-        self.layers, self.qk_scales = [], []
-        for block in model.model.layers:
-            attention, mlp = block.self_attn, block.mlp
-            qkv = [attention.q_proj, attention.k_proj, attention.v_proj]
-            self.layers.append(
-                Layer(
-                    Projection(qkv, block.input_layernorm, adapters),
-                    Projection([attention.o_proj], None, adapters),
-                    Projection([mlp.gate_proj, mlp.up_proj], block.post_attention_layernorm, adapters),
-                    Projection([mlp.down_proj], None, adapters),
-                )
-            )
-            if hasattr(attention, "q_norm"):
-                scales = [attention.q_norm.weight] * self.heads + [attention.k_norm.weight] * self.groups
-                self.qk_scales.append(torch.stack(scales))
-        self.head = Projection([model.lm_head], model.model.norm, None)
+        self.head_width = blocks[0].self_attn.head_dim
+
+        def projections(part: str, names: Sequence[str], norm: str | None = None) -> Projections:
+            layers = [[block.get_submodule(f"{part}.{name}_proj") for name in names] for block in blocks]
+            return Projections(layers, [getattr(block, norm) for block in blocks] if norm else None, adapters)
+
+        self.projections = (  # In the order of `Layer`.
+            projections("self_attn", ["q", "k", "v"], "input_layernorm"),
+            projections("self_attn", ["o"]),
+            projections("mlp", ["gate", "up"], "post_attention_layernorm"),
+            projections("mlp", ["down"]),
+        )
+        self.qk_scales = [
+            torch.stack([part.q_norm.weight] * self.heads + [part.k_norm.weight] * self.groups)
+            for part in (block.self_attn for block in blocks)
+            if hasattr(part, "q_norm")
+        ]
+        self.head = Projections([[model.lm_head]], [model.model.norm], None)
         self._merged: tuple[Tensor, list[Layer]] | None = None
 
     @staticmethod
     def suits(model: Any, adapters: Adapters | None) -> bool:
-        """Whether this is a frozen Llama on the CPU, with no adapters but ours, and small enough to copy."""
+        """Whether it is a frozen Llama on one device, with no adapters but ours, small enough to copy."""
         weights = [weight for name, weight in model.named_parameters() if not adapters or "lora_" not in name]
         return (
             model.config.model_type in MODEL_TYPES
             and model.config.hidden_act == "silu"
-            and all(weight.is_cpu and not weight.requires_grad for weight in weights)
+            and len({weight.device for weight in weights}) == 1
+            and not any(weight.requires_grad for weight in weights)
             and sum(weight.nbytes for weight in weights) <= MAX_WEIGHT_BYTES
             and isinstance(model.lm_head, nn.Linear)
             and (adapters.are_plain() if adapters else not hasattr(model, "peft_config"))
@@ -210,73 +237,23 @@ class Llama:
 
         def attend(_layer: int, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
             keys, values = in_rows(keys, key_slots, key_length), in_rows(values, key_slots, key_length)
-            scores = torch.baddbmm(bias, in_rows(queries, real, length), keys.mT, alpha=self.head_width**-0.5)
-            attended = torch.bmm(scores.softmax(-1), values).view(rows, self.heads, length, -1)
-            return attended.transpose(1, 2).reshape(rows * length, -1).index_select(0, real)
+            attended = attention(in_rows(queries, real, length), keys, values, bias)
+            by_token = attended.reshape(rows, self.heads, length, -1).transpose(1, 2)
+            return by_token.reshape(rows * length, -1).index_select(0, real)
 
-        return self.head(self.forward(embeddings, positions, self.layers, attend, wanted))
+        layers = list(map(Layer, *(each.for_training() for each in self.projections)))
+        (head,) = self.head.for_training()
+        return head(self.forward(embeddings, positions, layers, attend, wanted))
 
     def merged_layers(self) -> list[Layer]:
         """The layers for inference. They are merged again only when the adapters have changed."""
         state = self.adapters.flat_weights() if self.adapters else torch.empty(0)
         if self._merged is None or not torch.equal(self._merged[0], state):
-            self._merged = state, [Layer(*(part.merged() for part in layer)) for layer in self.layers]
+            self._merged = state, list(map(Layer, *(each.merged() for each in self.projections)))
         return self._merged[1]
 
     def _norm(self, x: Tensor) -> Tensor:
         epsilon = self.model.config.rms_norm_eps
+        if not x.is_cpu:  # Only a GPU has a fused kernel for it.
+            return functional.rms_norm(x, x.shape[-1:], eps=epsilon)
         return _RmsNorm.apply(x, epsilon) if x.requires_grad else _normalize(x, epsilon)[0]
-
-
-class LlamaDecoder:
-    """A `generation.Decoder` whose key-value cache is allocated once."""
-
-    def __init__(self, llama: Llama, rows: int, capacity: int) -> None:
-        self.llama, self.layers = llama, llama.merged_layers()
-        # In float32, because for so few queries bfloat16 products are the slower ones.
-        self.cache = torch.empty(len(self.layers), 2, rows, llama.groups, capacity, llama.head_width)
-        self.filled = 0
-
-    def step(
-        self, embeddings: Tensor, positions: Tensor, visible: Tensor, last: int, nodes: Tensor | None = None
-    ) -> Tensor:
-        llama, (rows, new, width) = self.llama, embeddings.shape
-        self.filled += new
-        bias = torch.where(visible, 0.0, -torch.inf).repeat(1, llama.heads // llama.groups, 1)
-        bias = bias.repeat_interleave(llama.groups, 0)
-        cached = self.cache[..., : self.filled, :].flatten(2, 3)
-        cached_keys, cached_values = cached[:, 0].mT.unbind(), cached[:, 1].unbind()
-        free = self.cache[..., self.filled - new : self.filled, :].transpose(3, 4)
-        free_keys, free_values = free[:, 0].unbind(), free[:, 1].unbind()
-        shape = (rows, new, -1, llama.head_width)
-
-        def attend(layer: int, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-            free_keys[layer].copy_(keys.view(shape))
-            free_values[layer].copy_(values.view(shape))
-            queries = queries.view(shape).transpose(1, 2).float().reshape(len(bias), -1, llama.head_width)
-            scores = torch.baddbmm(bias, queries, cached_keys[layer], alpha=llama.head_width**-0.5)
-            attended = torch.bmm(scores.softmax(-1), cached_values[layer]).to(keys.dtype)
-            return attended.view(rows, llama.heads, new, -1).transpose(1, 2).reshape(rows * new, -1)
-
-        def attend_from_nodes(layer: int, *parts: Tensor) -> Tensor:
-            return attend(layer, *(part.index_select(0, node_of) for part in parts)).index_select(0, first)
-
-        first = node_of = torch.arange(rows * new)
-        if nodes is not None:
-            _, first, node_of = map(
-                torch.from_numpy, np.unique(nodes.flatten(), return_index=True, return_inverse=True)
-            )
-        hidden = llama.forward(
-            embeddings.reshape(-1, width)[first],
-            positions.flatten()[first],
-            self.layers,
-            attend if nodes is None else attend_from_nodes,
-            node_of.view(rows, new)[:, -last:].flatten(),
-        )
-        return llama.head.frozen(hidden).view(rows, last, -1)
-
-    def keep(self, rows: list[int]) -> None:
-        filled = self.cache[..., : self.filled, :]
-        moved = [place for place, row in enumerate(rows) if place != row]
-        filled[:, :, moved] = filled[:, :, [rows[place] for place in moved]]
-        self.cache = self.cache[:, :, : len(rows)]

@@ -71,14 +71,15 @@ def packed_loss(model: Any, embed: Embed, rows: Sequence["Row"]) -> Tensor:
 
 def llama_loss(llama: Llama, embed: Embed, rows: Sequence["Row"]) -> Tensor:
     """The same through our own forward pass, which computes no padding outside attention."""
-    embeddings = embed(torch.tensor([id_ for row in rows for id_ in row.ids]))
-    positions = torch.tensor([position for row in rows for position in row.positions])
-    real = padding_mask([row.ids for row in rows], embeddings.device).flatten().nonzero()[:, 0]
+    length = max(len(row.ids) for row in rows)
+    ids = [id_ for row in rows for id_ in row.ids]
+    depths = [position for row in rows for position in row.positions]
+    slots = [index * length + slot for index, row in enumerate(rows) for slot in range(len(row.ids))]
+    on_device, positions, real = upload([ids, depths, slots], llama.model.device)
+    embeddings = embed(on_device)
     bias = _packed_bias(rows, embeddings)
     targets = _targets(rows, [0, *accumulate(len(row.ids) for row in rows[:-1])])
-    return _loss_at(
-        targets, lambda slots: llama.packed_logits(embeddings, positions, bias, real, slots), real.device
-    )
+    return _loss_at(targets, partial(llama.packed_logits, embeddings, positions, bias, real), real.device)
 
 
 def shared_encoder_loss(model: Any, embed: Embed, groups: Groups) -> Tensor:

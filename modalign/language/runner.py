@@ -14,11 +14,12 @@ from torch.utils.checkpoint import checkpoint
 from modalign.encoders.tokens import Tokens
 from modalign.errors import ModalignError
 from modalign.hardware import upload
-from modalign.kernels import weight_state
+from modalign.kernels import attention_for_any_shape, choose_language_attention, weight_state
 from modalign.language import probes
 from modalign.language.adapters import Adapters
 from modalign.language.generation import Beam, Decoder, TransformersDecoder, beam_search
-from modalign.language.llama import MAX_WEIGHT_BYTES, Llama, LlamaDecoder
+from modalign.language.llama import MAX_WEIGHT_BYTES, Llama
+from modalign.language.llama_decoding import llama_decoder
 from modalign.language.loss import Groups, llama_loss, pack, packed_loss, plain_loss, shared_encoder_loss
 from modalign.language.prompts import Example, PromptTokenizer, pad, padding_mask
 from modalign.progress import note
@@ -55,6 +56,7 @@ class Runner:
         # A packed mask replaces a model's sliding window, which is harmless only in rows that fit inside it.
         self._max_row_length = _smallest_limit(model.config, CONTEXT_FIELDS + WINDOW_FIELDS)
         self._settings = settings
+        self._device = model.device
         self._proven: dict[str, bool] = {}
         self._llama: tuple[object, Llama] | None = None
 
@@ -78,7 +80,7 @@ class Runner:
             first_media = next((id_ for id_ in examples[0].ids if id_ < 0), item)
             by_media.setdefault(first_media, []).extend((item, example) for example in examples)
         groups = [[example for _, example in group] for group in by_media.values()]
-        with self._precision(), self._checkpointing():
+        with self._kernels(), self._checkpointing():
             losses = None if plain else self._fast_loss(prefix, groups)
             if losses is None:
                 losses = plain_loss(self.model, partial(self.embed, prefix), groups)
@@ -154,13 +156,14 @@ class Runner:
         """Each prompt's finished beams by our own search, if that has proved exact and the rows fit."""
         _check_search(beams, limit, penalty)
         capacity = max(map(len, prompts), default=0) + beams * limit
-        new_decoder = self._decoder_factory()
+        with self._kernels():
+            new_decoder = self._decoder_factory()
         if new_decoder is None or capacity > self._max_row_length:
             return None
         embed, stops = partial(self.embed, prefix), self.tokenizer.stops
         size = DECODING_BATCH_TOKENS // capacity + 1
         found = []
-        with self._precision(), self._without_dropout():
+        with self._kernels(), self._without_dropout():
             for start in range(0, len(prompts), size):
                 batch = prompts[start : start + size]
                 decoder = new_decoder(len(batch), capacity)
@@ -172,8 +175,8 @@ class Runner:
         if self.encoder_decoder:
             return None
         llama = self._own_forward()
-        if llama and self._proves("llama decoder", probes.decoder_is_exact, partial(LlamaDecoder, llama)):
-            return partial(LlamaDecoder, llama)
+        if llama and self._proves("llama decoder", probes.decoder_is_exact, partial(llama_decoder, llama)):
+            return partial(llama_decoder, llama)
 
         def general(_rows: int, _capacity: int) -> Decoder:
             return TransformersDecoder(self.model)
@@ -195,13 +198,14 @@ class Runner:
         if beams > 1:
             options |= {"num_beams": beams, "length_penalty": penalty, "num_return_sequences": count}
         # A model that fails the probe may read left padding, so it gets prompts of one length at a time.
-        may_pad = len(set(map(len, prompts))) > 1 and (self.encoder_decoder or self._decoder_factory())
+        with self._kernels():
+            may_pad = len(set(map(len, prompts))) > 1 and (self.encoder_decoder or self._decoder_factory())
         batches: dict[int, list[int]] = {}
         for item, prompt in enumerate(prompts):
             batches.setdefault(0 if may_pad else len(prompt), []).append(item)
         replies: list[list[list[int]]] = [[] for _ in prompts]
         for items in batches.values():
-            with self._precision(), self._without_dropout():
+            with self._kernels(), self._without_dropout():
                 inputs = self.prompt_inputs(prefix, [prompts[item] for item in items])
                 ids = self.model.generate(**inputs, max_new_tokens=limit, **options)
             ids = ids[:, 1:] if self.encoder_decoder else ids  # Less the decoder's start token.
@@ -259,16 +263,26 @@ class Runner:
         """
         from transformers import GradientCheckpointingLayer
 
+        def kernels() -> tuple[AbstractContextManager[None], AbstractContextManager[None]]:
+            return attention_for_any_shape(), attention_for_any_shape()
+
         undo = ExitStack()
         for layer in self.model.modules() if self.is_large and torch.is_grad_enabled() else ():
             if isinstance(layer, GradientCheckpointingLayer):
-                layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
+                layer.forward = partial(checkpoint, layer.forward, use_reentrant=False, context_fn=kernels)
                 undo.callback(delattr, layer, "forward")
         return undo
 
-    def _precision(self) -> AbstractContextManager[Any]:
+    @contextmanager
+    def _kernels(self) -> Iterator[None]:
+        """The precision and the attention for the device where the model now is."""
+        if self.model.device != self._device:
+            self._device, self._proven = self.model.device, {}
+            choose_language_attention(self.model)
         # Frozen weights already have their dtype; a caller's autocast would cast them again at each step.
-        return nullcontext() if self.trainable else torch.autocast(self.model.device.type, enabled=False)
+        precision = nullcontext() if self.trainable else torch.autocast(self._device.type, enabled=False)
+        with precision, attention_for_any_shape():
+            yield
 
 
 def _check_search(beams: int, max_new_tokens: int, length_penalty: float) -> None:

@@ -31,6 +31,7 @@ from scripts.benchmark.timing import OURS, Row
 STEPS, STEP_ITEMS, PREFIX_TOKENS, NEW_TOKENS = 4, 8, 16, 16
 PEER_PASS_TOKENS = 640  # On a CPU, captions of like length share a pass, so that little is padding.
 PEER_KERNELS = ("eager", "sdpa")
+COMPILED = "transformers, compiled"
 # Pictures, how many are written at once, and beams.
 WRITING_JOBS = ((2, 1, 1), (2, 1, 3), (64, 64, 1), (64, 64, 3))
 ANSWER_TOKENS = 4
@@ -178,6 +179,9 @@ def writing(setup: Setup) -> Iterator[Row]:
     """Merged adapters cost neither side anything, so the base model stands for a trained one."""
     ours = our_model(setup)
     peers = {f"transformers, {kernel}": peer_model(setup, kernel) for kernel in PEER_KERNELS}
+    if setup.device.type == "cuda":  # With a static cache, `generate` compiles its step to a CUDA graph.
+        peers[COMPILED] = peer_model(setup, "sdpa")
+        peers[COMPILED].generation_config.cache_implementation = "static"
 
     @torch.inference_mode()
     def peer_lines(model: Any, prompts: Any, beams: int, new_tokens: int) -> list[str]:
@@ -202,15 +206,17 @@ def writing(setup: Setup) -> Iterator[Row]:
         ]
 
     def agreement(results: dict[str, list[str]]) -> str:
-        ours, first, second = (results[name] for name in (OURS, *peers))
+        ours, first, second, *_ = (results[name] for name in (OURS, *peers))
         same = [sum(map(str.__eq__, first, other)) / len(first) for other in (ours, second)]
         return f"lines equal to the first peer's: ours {same[0]:.0%}, the second peer's {same[1]:.0%}"
 
     def row(work: str, write: Callable[..., list[str]], *inputs: Any) -> Row:
         jobs = {name: partial(write, model, *inputs) for name, model in peers.items()}
+        for _ in range(2 * (COMPILED in jobs)):  # It compiles, and then records, outside the timing.
+            jobs[COMPILED]()
         return Row(f"SmolLM2-135M, {work}", partial(write, ours, *inputs), jobs, agreement)
 
-    for model in (ours, *peers.values()):
+    for model in (ours, *(model for name, model in peers.items() if name != COMPILED)):
         captions(model, random_prefixes(ours, 1), 1, 1)
     for count, size, beams in WRITING_JOBS:
         work = f"{count} lines of {NEW_TOKENS} tokens, {size} at once, beam width {beams}"

@@ -37,6 +37,11 @@ ARCHITECTURES = {
 }
 
 
+@pytest.fixture(params=["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"])
+def device(request):
+    return request.param
+
+
 @pytest.fixture
 def captions():
     return CAPTIONS
@@ -114,6 +119,7 @@ def ragged_prefix():
     def make(model):
         mask = torch.tensor([[1, 1, 1, 1], [1, 0, 1, 0], [0, 0, 0, 0], [0, 0, 0, 0], [0, 1, 1, 1]]).bool()
         values = torch.randn(*mask.shape, model.width) * model.embedding_scale
-        return Tokens(values.masked_fill(~mask[..., None], torch.nan).requires_grad_(), mask)
+        values = values.masked_fill(~mask[..., None], torch.nan).to(model.model.device)
+        return Tokens(values.requires_grad_(), mask.to(values.device))
 
     return make

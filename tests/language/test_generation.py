@@ -1,7 +1,11 @@
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
+
 import pytest
 import torch
 
 from modalign.encoders.tokens import Tokens
+from modalign.language import llama_decoding, runner
 from modalign.language.generation import top_k
 
 IMAGE = ["image"]
@@ -51,8 +55,8 @@ def transformers_captions(model, prefix, beams, max_new_tokens, length_penalty=1
 
 
 @pytest.mark.parametrize("kind", ["llama", "biased", "qk-normed", "gpt2", "capped"])
-def test_our_search_equals_that_of_transformers(adapted_model, ragged_prefix, monkeypatch, kind):
-    model = stop_early(adapted_model(kind, lora_targets="all-linear"))
+def test_our_search_equals_that_of_transformers(adapted_model, ragged_prefix, monkeypatch, kind, device):
+    model = stop_early(adapted_model(kind, lora_targets="all-linear").to(device))
     prefix = ragged_prefix(model)
     requests = [(1, 9), (2, 1), (3, 9, 0.0), (3, 9), (4, 9, 2.0), (2, 9, -1.0)]
     expected = [transformers_captions(model, prefix, *request) for request in requests]
@@ -63,9 +67,25 @@ def test_our_search_equals_that_of_transformers(adapted_model, ragged_prefix, mo
     torch.testing.assert_close(dict(model.state_dict()), before, rtol=0, atol=0)
 
 
+def test_replayed_steps_give_the_search_of_transformers(adapted_model, ragged_prefix, monkeypatch, device):
+    if device == "cpu":  # No graph is recorded, but shapes and slots are as fixed as in one.
+        monkeypatch.setattr(
+            llama_decoding, "recorder", lambda device: SimpleNamespace(record=lambda run: run)
+        )
+        monkeypatch.setattr(runner, "llama_decoder", llama_decoding.ReplayingDecoder)
+    model = stop_early(adapted_model("llama").to(device))
+    prefix, requests = ragged_prefix(model), [(1, 9), (3, 9), (4, 7, 2.0), (2, 30)]
+    expected = [transformers_captions(model, prefix, *request) for request in requests]
+    monkeypatch.setattr(runner, "TransformersDecoder", None)
+    assert [model.generate(prefix, IMAGE, None, *request) for request in requests] == expected
+    with ThreadPoolExecutor(4) as threads:
+        written = threads.map(lambda request: model.generate(prefix, IMAGE, None, *request), requests * 5)
+        assert list(written) == expected * 5
+
+
 @pytest.mark.parametrize("kind", ["llama", "gpt2"])
-def test_half_precision_takes_our_search_too(language_model, ragged_prefix, monkeypatch, kind):
-    model = language_model(kind, torch.bfloat16)
+def test_half_precision_takes_our_search_too(adapted_model, ragged_prefix, monkeypatch, kind, device):
+    model = adapted_model(kind, torch.bfloat16, lora_rank=0).to(device)
     monkeypatch.setattr(model.model, "generate", None)
     assert len(model.generate(ragged_prefix(model), IMAGE, beams=2, max_new_tokens=3)) == 5
 
@@ -76,8 +96,8 @@ def test_a_search_longer_than_the_window_equals_that_of_transformers(language_mo
     assert model.generate(prefix, IMAGE, None, 2, 24) == transformers_captions(model, prefix, 2, 24)
 
 
-def test_generation_follows_the_adapters_as_they_learn(adapted_model, ragged_prefix, captions):
-    model = adapted_model("llama", lora_dropout=0.5).train()
+def test_generation_follows_the_adapters_as_they_learn(adapted_model, ragged_prefix, captions, device):
+    model = adapted_model("llama", lora_dropout=0.5).to(device).train()
     prefix = ragged_prefix(model)
     before = model.generate(prefix, IMAGE, max_new_tokens=5)
     model.caption_loss(prefix, IMAGE, captions)[0].sum().backward()
