@@ -17,7 +17,7 @@ lint: .venv/installed-dev
 bench: .venv/installed-bench
 	CUDA_VISIBLE_DEVICES= $(BIN)/python -m scripts.benchmark $(ARGS)
 
-gpu-check: .venv/installed-dev
+gpu-check: .venv/installed-dev .venv/installed-bench
 	$(BIN)/python -c "from modalign.hardware import *; print(describe_hardware(choose_device('cuda')))"
 	$(BIN)/pytest -q tests -k cuda
 	$(BIN)/python -m scripts.benchmark --device cuda --random-weights

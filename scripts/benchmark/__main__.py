@@ -26,7 +26,7 @@ JOBS = {
     "writing-commands": "commands:writing",
     "compare": "commands:compare",
 }
-ON_ANY_DEVICE = ["pictures", "adapters", "writing"]
+ON_ANY_DEVICE = ["pictures", "texts", "adapters", "writing"]
 
 parser = argparse.ArgumentParser(description="Time modalign beside its peers.")
 parser.add_argument("--data", default="scenes", help="Captioned pictures. The default ones are synthetic.")

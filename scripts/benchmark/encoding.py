@@ -12,6 +12,7 @@ import torch.nn.functional as F
 import transformers
 from PIL import Image
 from torch import Tensor, nn
+from torch.utils.data import DataLoader
 
 from modalign.encoders import Tokens, load_encoder
 from modalign.encoders.batching import batch_runner, length_buckets, restore_order
@@ -68,7 +69,7 @@ def encoding_row(
 
 
 def pictures(setup: Setup) -> Iterator[Row]:
-    name, scale = setup.image_encoder, 1 if setup.device.type == "cpu" else 16
+    name, scale = setup.image_encoder, setup.scale
     encoder = load_encoder(name, device=setup.device)
     processor = transformers.AutoImageProcessor.from_pretrained(name)
     plain = ClassToken(transformers.AutoModel.from_pretrained(name, dtype=torch.float32))
@@ -90,17 +91,30 @@ def pictures(setup: Setup) -> Iterator[Row]:
         picture.draft("RGB", (2 * SIDE, 2 * SIDE))
         return picture.resize((SIDE, SIDE), processor.resample)
 
-    def embed(run: Runtime, batch: list[Path]) -> Tensor:
+    def pixels(batch: list[Path]) -> Tensor:
         steps = {"do_resize": False, "do_center_crop": False, "return_tensors": "pt"}
-        return run(processor(list(map(opened, batch)), **steps)["pixel_values"])
+        return processor(list(map(opened, batch)), **steps)["pixel_values"]
 
-    def peer(run: Runtime, size: int, files: list[Path]) -> Tensor | None:
+    def in_threads(run: Runtime, size: int, files: list[Path]) -> Tensor | None:
         batches = [files[start : start + size] for start in range(0, len(files), size)]
-        embeddings = in_batches(partial(embed, run), batches)
+        embeddings = in_batches(lambda batch: run(pixels(batch)), batches)
         return None if run is by_timm else embeddings
 
+    def peers(files: list[Path]) -> dict[str, Callable[[], Tensor | None]]:
+        found = {
+            f"{each}, batches of {n * scale}": partial(in_threads, run, n * scale, files)
+            for each, run, n in settings
+        }
+        if setup.device.type == "cpu":
+            return found | {OUR_INT8: lambda: in_int8.encode(files).values[:, 0]}
+        workers = {"num_workers": torch.get_num_threads(), "persistent_workers": True, "pin_memory": True}
+        loader = DataLoader(files, len(example), collate_fn=pixels, **workers)
+        return found | {
+            "transformers, compiled, with a DataLoader": lambda: torch.cat(list(map(compiled, loader)))
+        }
+
     exact = load_encoder(name, precision="float32", device=setup.device)
-    in_int8 = load_encoder(name, int8=True, device=setup.device)
+    in_int8 = load_encoder(name, int8=True)
     for label, size, distinct, repeats in (
         ("224 px", (SIDE, SIDE), 48, 1),
         ("12-megapixel", (4000, 3000), 8, 4),
@@ -112,11 +126,7 @@ def pictures(setup: Setup) -> Iterator[Row]:
             f"DINOv2-small, {len(files)} {label} JPEGs",
             "image",
             lambda files=files: encoder.encode(files).values[:, 0].cpu(),
-            {
-                f"{each}, batches of {n * scale}": partial(peer, run, n * scale, files)
-                for each, run, n in settings
-            }
-            | {OUR_INT8: lambda files=files: in_int8.encode(files).values[:, 0].cpu()},
+            peers(files),
             reference,
         )
 
@@ -124,15 +134,16 @@ def pictures(setup: Setup) -> Iterator[Row]:
 def texts(setup: Setup) -> Iterator[Row]:
     from sentence_transformers import SentenceTransformer
 
-    name = Settings.text_encoder
-    encoder, exact = load_encoder(name), load_encoder(name, precision="float32")
-    in_int8 = load_encoder(name, int8=True)
-    library = SentenceTransformer(name, device="cpu").to(setup.dtype)
-    ids, mask = Tokens.pad(
-        [encoder.prepare(item.captions[0]) for item in setup.pairs.items[:CALIBRATION_ITEMS]]
-    )
+    name, scale = setup.text_encoder, setup.scale
+    encoder, exact = (load_encoder(name, precision=each, device=setup.device) for each in ("auto", "float32"))
+    library = SentenceTransformer(name, device=str(setup.device)).to(setup.dtype)
     plain = MeanToken(transformers.AutoModel.from_pretrained(name))
-    runtimes = by_exported_graph(plain, [ids, mask.long()], setup.folder, setup.dtype)
+    if setup.device.type == "cpu":
+        sample = [encoder.prepare(item.captions[0]) for item in setup.pairs.items[:CALIBRATION_ITEMS]]
+        ids, mask = Tokens.pad(sample)
+        runtimes = by_exported_graph(plain, [ids, mask.long()], setup.folder, setup.dtype)
+    else:
+        runtimes = {}
 
     def by_length(run: Runtime, given: list[str]) -> Tensor:
         rows = list(map(torch.tensor, library.tokenizer(given, truncation=True)["input_ids"]))
@@ -142,19 +153,20 @@ def texts(setup: Setup) -> Iterator[Row]:
         return torch.stack(restore_order(zip(buckets, results.split(list(map(len, buckets))), strict=True)))
 
     for label, count, most_joined in (("short", 2000, 1), ("mixed-length", 400, 8)):
-        given = inputs.captions(setup.pairs.items, count, most_joined)
+        given = inputs.captions(setup.pairs.items, count * scale, most_joined)
         peers = {
             f"{each}, sorted by length": partial(by_length, run, given) for each, run in runtimes.items()
         }
-        for size in (16, 64):
+        for size in (16 * scale, 64 * scale):
             peers[f"sentence-transformers, batches of {size}"] = partial(
                 library.encode, given, batch_size=size
             )
-        peers[OUR_INT8] = partial(in_int8.sentence_embedding, given)
+        if setup.device.type == "cpu":
+            peers[OUR_INT8] = partial(load_encoder(name, int8=True).sentence_embedding, given)
         yield encoding_row(
             f"MiniLM, {len(given)} {label} captions",
             "text",
-            partial(encoder.sentence_embedding, given),
+            lambda given=given: encoder.sentence_embedding(given).cpu(),
             peers,
             exact.sentence_embedding(given),
         )

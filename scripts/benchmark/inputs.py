@@ -25,7 +25,13 @@ class Setup:
     folder: Path
     device: torch.device
     image_encoder: str = Settings.image_encoder
+    text_encoder: str = Settings.text_encoder
     language_model: str = Settings.language_model
+
+    @property
+    def scale(self) -> int:
+        """A GPU gets so many times the inputs, in batches so many times as large."""
+        return 1 if self.device.type == "cpu" else 32
 
     @property
     def dtype(self) -> torch.dtype:
@@ -33,10 +39,13 @@ class Setup:
 
 
 def random_models(pairs: Pairs, folder: Path) -> dict[str, str]:
-    """Folders with random weights in the shapes of DINOv2-small and SmolLM2-135M, by `Setup`'s fields."""
+    """Folders of random weights shaped as DINOv2-small, MiniLM and SmolLM2-135M, by `Setup`'s fields."""
     vision = transformers.Dinov2Config(hidden_size=384, num_attention_heads=6, image_size=518, patch_size=14)
     processor = transformers.BitImageProcessor(size={"shortest_edge": 256})
     tokenizer = tokenizer_for(caption for item in pairs.items for caption in item.captions)
+    text = transformers.BertConfig(
+        hidden_size=384, intermediate_size=1536, num_hidden_layers=6, num_attention_heads=12
+    )
     language = transformers.LlamaConfig(
         vocab_size=49_152,
         hidden_size=576,
@@ -48,6 +57,7 @@ def random_models(pairs: Pairs, folder: Path) -> dict[str, str]:
     )
     parts = {
         "image_encoder": (transformers.Dinov2Model(vision), processor),
+        "text_encoder": (transformers.BertModel(text), tokenizer),
         "language_model": (transformers.LlamaForCausalLM(language), tokenizer),
     }
     for name, (model, preprocessor) in parts.items():
@@ -58,7 +68,7 @@ def random_models(pairs: Pairs, folder: Path) -> dict[str, str]:
 
 def tokenizer_for(texts: Iterable[str]) -> Any:
     return transformers.PreTrainedTokenizerFast(
-        tokenizer_object=train_tokenizer(texts), bos_token="[START]", eos_token="[END]"
+        tokenizer_object=train_tokenizer(texts), bos_token="[START]", eos_token="[END]", pad_token="[PAD]"
     )
 
 
