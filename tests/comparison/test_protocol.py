@@ -53,6 +53,10 @@ def test_a_saved_model_gives_its_seeds_recall_from_the_raw_files(comparison, sce
     model, items = modalign.load(folder / method, precision="float32"), load_pairs(scenes).split("test")
     texts = sorted({caption for item in items for caption in item.captions})
     relevance = torch.tensor([[text in item.captions for text in texts] for item in items])
+    for modality in ("image", "text"):  # As the cache rounds them, which can turn a near tie.
+        model.encoder(modality).register_forward_hook(
+            lambda encoder, inputs, tokens: tokens.with_values(tokens.values.half().float())
+        )
     images = model.encode_image([item.media["image"].open() for item in items])
     live = retrieval_metrics(model.similarity(images, model.encode_text(texts)), relevance)
     first_seed, evaluated = results["methods"][method]["seeds"][0], modalign.evaluate(model, scenes)
