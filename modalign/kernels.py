@@ -31,8 +31,8 @@ FEED_FORWARD_PARTS = {
 }
 GELU_APPROXIMATIONS = {"GELUActivation": "none", "GELUTanh": "tanh"}
 
-Trial = Callable[[], Sequence[Tensor]]
-FastPath = Callable[[Any, ExitStack], None]
+type Trial = Callable[[], Sequence[Tensor]]
+type FastPath = Callable[[Any, ExitStack], None]
 
 
 def accelerate(model: Any, trial: Trial | None = None, expected: Sequence[Tensor] | None = None) -> None:
@@ -309,7 +309,7 @@ def forget_attention_kernel(config: Any) -> None:
 
 def _fused_attention_is_slow(dtype: torch.dtype) -> bool:
     """On a CPU without AMX, two batched bfloat16 products take half the time of the fused kernel."""
-    return dtype == torch.bfloat16 and not _supports(torch.cpu, "_is_amx_tile_supported")
+    return dtype == torch.bfloat16 and not torch.cpu.get_capabilities().get("amx_tile")
 
 
 def _onednn_is_faster(dtype: torch.dtype) -> bool:
@@ -321,14 +321,9 @@ def _onednn_is_faster(dtype: torch.dtype) -> bool:
 
 def cpu_has_bfloat16() -> bool:
     """Whether it has the instructions. This honours ATEN_CPU_CAPABILITY and ONEDNN_MAX_CPU_ISA."""
-    return _supports(torch.cpu, "_is_avx512_bf16_supported") and _onednn_is_faster(torch.bfloat16)
+    return torch.cpu.get_capabilities().get("avx512_bf16", False) and _onednn_is_faster(torch.bfloat16)
 
 
 @cache
 def _has_bfloat16_kernels() -> bool:
-    return _supports(torch.ops.mkldnn, "_is_mkldnn_bf16_supported")
-
-
-def _supports(namespace: Any, question: str) -> bool:
-    """False also where torch no longer has that function."""
-    return hasattr(namespace, question) and getattr(namespace, question)()
+    return torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()

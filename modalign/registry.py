@@ -2,14 +2,11 @@
 
 from collections.abc import Callable
 from importlib.metadata import entry_points
-from typing import Generic, TypeVar
 
 from modalign.errors import ModalignError
 
-Base = TypeVar("Base")
 
-
-class Registry(Generic[Base]):
+class Registry[Base]:
     """Classes registered in this process, then those that installed packages offer as entry points."""
 
     def __init__(self, kind: str, entry_point_group: str) -> None:

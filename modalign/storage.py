@@ -20,8 +20,8 @@ STAGING_FOLDER = ".export" + PARTIAL_SUFFIX
 FILE_MANAGER_FILES = (".DS_Store", "Thumbs.db", "desktop.ini")  # Left by a mere look at a folder.
 REPLACE_RETRY_SECONDS = (0.02, 0.1, 0.5, 1)
 
-Conflict = Callable[[], str | None]
-Migration = Callable[[dict[str, Any]], dict[str, Any]]
+type Conflict = Callable[[], str | None]
+type Migration = Callable[[dict[str, Any]], dict[str, Any]]
 
 
 def cache_root() -> Path:

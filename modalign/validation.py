@@ -1,13 +1,11 @@
 """Checking plain data, from a config file or a model folder, against a dataclass."""
 
-from typing import Any, TypeVar
+from typing import Any
 
 from modalign.errors import ModalignError
 
-Checked = TypeVar("Checked")
 
-
-def validate(kind: type[Checked], data: dict[str, Any], source: str) -> Checked:
+def validate[Checked](kind: type[Checked], data: dict[str, Any], source: str) -> Checked:
     from pydantic import TypeAdapter, ValidationError
 
     try:

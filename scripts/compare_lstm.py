@@ -23,8 +23,8 @@ BATCH_SIZE = 32
 TEST_SIZE = 512
 LEARNING_RATE = 0.01
 
-Build = Callable[[], LstmEncoder | TextEncoder]
-Task = Callable[[random.Random], tuple[str, int]]
+type Build = Callable[[], LstmEncoder | TextEncoder]
+type Task = Callable[[random.Random], tuple[str, int]]
 
 transformer = partial(TextEncoder.for_training, VOCABULARY, width=32, layers=1, dropout=0.0, norm_first=True)
 ENCODERS: dict[str, Build] = {

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-Rows = list[list[str]]
+type Rows = list[list[str]]
 TEXT_METRICS = {"accuracy": "accuracy", "wer": "WER", "cider": "CIDEr-D", "bleu4": "BLEU-4", "loss": "loss"}
 
 

@@ -1,5 +1,6 @@
 """The `--baseline` row: a ready model, scored on the same test items with no training."""
 
+from itertools import batched
 from typing import Any
 
 import torch
@@ -76,11 +77,8 @@ class Recogniser:
         test, rate = experiment.dataset("test"), self.processor.feature_extractor.sampling_rate
         transcripts: list[str] = []
         with progress("Transcribing with the baseline", len(test)) as advance, quiet_transformers():
-            for start in range(0, len(test), CLIPS_PER_BATCH):
-                clips = [
-                    load_audio(item.media["audio"], rate).numpy()
-                    for item in test.items[start : start + CLIPS_PER_BATCH]
-                ]
+            for items in batched(test.items, CLIPS_PER_BATCH):
+                clips = [load_audio(item.media["audio"], rate).numpy() for item in items]
                 inputs = self.processor(
                     clips, sampling_rate=rate, return_tensors="pt", return_attention_mask=True
                 )

@@ -30,7 +30,7 @@ CONTROLS = ("converter-linear", "pool", "cca")
 WITHOUT_BUDGET = ("converter-linear", "llava", "pool", "blind", *CLOSED_FORM)
 FOLDS = 5
 
-Key = tuple[str, int]  # A method and its token budget.
+type Key = tuple[str, int]  # A method and its token budget.
 
 
 def compare(data: Any = None, *, config: Config = None, **settings: Any) -> dict[str, Any]:

@@ -5,7 +5,7 @@ from typing import Any
 
 from modalign.pages.rendering import number
 
-Results = dict[str, Any]  # The content of results.json.
+type Results = dict[str, Any]  # The content of results.json.
 
 METRIC_NAMES = {
     "mean_recall": "mean recall",

@@ -13,7 +13,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor, as_completed
 from concurrent.futures.process import BrokenProcessPool
 from multiprocessing.connection import Connection
-from typing import Any, TypeVar
+from typing import Any
 
 import psutil
 import torch
@@ -23,11 +23,10 @@ from modalign.errors import ModalignError
 
 LEAST_WORKER_BYTES = 2 * 2**30
 
-Result = TypeVar("Result")
 _inherited: list[Callable[[], Any]] = []  # A worker's jobs, which need not be picklable.
 
 
-def run_jobs(jobs: Sequence[Callable[[], Result]], device: torch.device) -> list[Result]:
+def run_jobs[Result](jobs: Sequence[Callable[[], Result]], device: torch.device) -> list[Result]:
     """Each job's result. The first error, or an interrupt, stops all of them."""
     workers = count_workers(len(jobs), device)
     if workers == 1:

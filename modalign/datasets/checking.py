@@ -22,7 +22,7 @@ FILES_PER_TASK = 16
 # Quoted values, paths and numbers: what differs between two faults of one cause.
 _PARTICULARS = re.compile(r"(?<!\w)'[^']*'|\S*\w[./\\]\w\S*(?<![.,:])|\b\d[\d,]*\b")
 
-Entry = tuple[str, Media]  # With its modality.
+type Entry = tuple[str, Media]  # With its modality.
 
 
 class Problem(NamedTuple):

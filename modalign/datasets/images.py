@@ -198,16 +198,10 @@ def _as_shown(image: Image.Image) -> Image.Image:
 
 
 def _rescale_colour_key(image: Image.Image) -> None:
-    """Pillow scales a PNG's pixels to 8 bits, but not the colour that stands for "transparent"."""
+    """Pillow scales a 16-bit PNG's pixels to 8 bits, but not the colour that stands for "transparent"."""
     tiles = getattr(image, "tile", None)
-    if image.format != "PNG" or not tiles or "transparency" not in image.info:
-        return
-    stored_as, key = tiles[0][3], image.info["transparency"]
-    white = {"L;2": 3, "L;4": 15}.get(stored_as)
-    if white and key <= white:  # A larger grey key has been scaled already, as Pillow 13 does.
-        image.info["transparency"] = key * 255 // white
-    elif stored_as == "RGB;16B":
-        image.info["transparency"] = tuple(channel >> 8 for channel in key)
+    if image.format == "PNG" and tiles and tiles[0][3] == "RGB;16B" and "transparency" in image.info:
+        image.info["transparency"] = tuple(channel >> 8 for channel in image.info["transparency"])
 
 
 def _to_eight_bits(image: Image.Image) -> Image.Image:

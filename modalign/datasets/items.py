@@ -10,7 +10,7 @@ from modalign.datasets.conversations import Attachment, Conversation
 from modalign.datasets.media import Media
 from modalign.datasets.split_names import SPLITS, canonical_split
 
-ContentKey = tuple[tuple[str, str], ...]
+type ContentKey = tuple[tuple[str, str], ...]
 
 
 def content_key(attachments: Iterable[tuple[str, Media]]) -> ContentKey:

@@ -61,7 +61,6 @@ class Media(ABC):
     @property
     def digest(self) -> str:
         """The SHA-256 of the content, in hex. A file and its bytes have the same one."""
-        # Not a cached_property: in Python 3.11 that takes one lock for all instances.
         if self._digest is None:
             self.open_unchanged()
         return str(self._digest)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from itertools import repeat, takewhile
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -18,9 +18,6 @@ MAX_PADDING_SHARE = 0.2
 MAX_MEAN_ELEMENTS = 2**20  # A picture of 590 pixels a side, or two minutes of log-mel frames.
 QUEUED_PER_THREAD = 2
 MAX_WORKERS = 4  # Past this, they would wait for the interpreter lock.
-
-Item = TypeVar("Item")
-Result = TypeVar("Result")
 
 
 def length_buckets(sizes: Sequence[int], budget: int) -> list[list[int]]:
@@ -42,13 +39,13 @@ def length_buckets(sizes: Sequence[int], budget: int) -> list[list[int]]:
     return batches
 
 
-def restore_order(batches: Iterable[tuple[Sequence[int], Iterable[Result]]]) -> list[Result]:
+def restore_order[Result](batches: Iterable[tuple[Sequence[int], Iterable[Result]]]) -> list[Result]:
     """Each batch's places and results in; all results out, in the order of their places."""
     results = {place: result for batch in batches for place, result in zip(*batch, strict=True)}
     return [results[place] for place in range(len(results))]
 
 
-def chunks_within(
+def chunks_within[Item](
     items: Iterable[Item], budget: int, size_of: Callable[[Item], int], max_count: int | None = None
 ) -> Iterator[list[Item]]:
     """Cut a stream into chunks to hold in memory, each ending with the item that fills `budget`.
@@ -107,7 +104,7 @@ def prefetch_chunks(
         gatherer.shutdown(cancel_futures=True)
 
 
-def _map_ahead(
+def _map_ahead[Item, Result](
     pool: ThreadPoolExecutor, run: Callable[[Item], Result], items: Iterable[Item], ahead: int
 ) -> Iterator[Result]:
     """`pool.map` with a bounded queue, which it has itself only from Python 3.14 (`buffersize`)."""
@@ -120,7 +117,7 @@ def _map_ahead(
 
 
 @contextmanager
-def batch_runner(
+def batch_runner[Item, Result](
     run: Callable[[Item], Result], concurrent: bool
 ) -> Iterator[Callable[[Sequence[Item]], list[Result]]]:
     """Yield a function that gives `run`'s result for each batch, in order.

@@ -1,6 +1,7 @@
 """Tokenising, which all text encoders share, and the text encoders trained from random weights."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import batched
 from pathlib import Path
 from typing import Any, Self
 
@@ -62,8 +63,8 @@ class TokenizingEncoder(Encoder):
             except UnicodeEncodeError:
                 raise ModalignError(f"The text {raw!r:.80} is not valid Unicode. Give it as UTF-8.") from None
         cuts = 0
-        for start in range(0, len(raws), size):
-            rows = self.tokenize(list(raws[start : start + size]))
+        for texts in batched(raws, size):
+            rows = self.tokenize(list(texts))
             cuts += sum(len(ids) > self.max_length for ids in rows)
             yield [torch.tensor(self._cut(ids)) for ids in rows]
         if cuts:

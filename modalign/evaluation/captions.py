@@ -15,8 +15,8 @@ ORDERS = 4
 CIDER_SCALE = 10  # Part of CIDEr-D's definition, before the customary factor of 100.
 CIDER_LENGTH_SIGMA = 6.0
 
-Ngram = tuple[str, ...]
-Ngrams = list[Counter[Ngram]]  # A caption's counts of 1-grams to 4-grams.
+type Ngram = tuple[str, ...]
+type Ngrams = list[Counter[Ngram]]  # A caption's counts of 1-grams to 4-grams.
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import groupby
+from itertools import batched, groupby
 from typing import Any, NamedTuple, Self
 
 import torch
@@ -16,7 +16,7 @@ from modalign.features.dataset import Chunk, FeatureDataset
 CONVERSATIONS_PER_PASS = {"cpu": 64, "cuda": 256}
 
 # Each turn's role and parts. A part is a text, or a picture's or sound's place in the batch.
-Turns = list[tuple[str, list[str | int]]]
+type Turns = list[tuple[str, list[str | int]]]
 
 
 class ConversationBatch(NamedTuple):
@@ -73,8 +73,8 @@ class ConversationDataset(FeatureDataset):
     def conversation_batches(self, conversations: Sequence[Sequence[Turn]]) -> Iterator[ConversationBatch]:
         """In order. Within a batch, conversations about one picture share its features."""
         size = CONVERSATIONS_PER_PASS.get(self.device.type, CONVERSATIONS_PER_PASS["cpu"])
-        for start in range(0, len(conversations), size):
-            attachments, numbered = number_media(conversations[start : start + size])
+        for batch in batched(conversations, size):
+            attachments, numbered = number_media(batch)
             members = [self.item_of[part.modality, part.media.digest] for part in attachments]
             yield ConversationBatch(list(self.chunks(torch.tensor(members))) if members else [], numbered)
 

@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import batched
 from pathlib import Path
 
 import numpy as np
@@ -174,8 +175,7 @@ def _encode(model: RetrievalModel, folder: Path, files: Sequence[SourceFile], st
     with progress("Indexing", len(files)) as advance:
         for modality in model.spec.media:
             alike = [file for file in files if file.content.modality == modality]
-            for start in range(0, len(alike), size):
-                chunk = alike[start : start + size]
+            for chunk in batched(alike, size):
                 rows = embed_files(model, modality, [folder / file.name for file in chunk])
                 for file, embedding in zip(chunk, rows["embeddings"], strict=True):
                     check_unchanged(folder, file)

@@ -29,7 +29,7 @@ FILE_RECORD = np.dtype([("modality", "S8"), ("digest", "V32"), ("stamp", "V16")]
 
 ArrayName = Literal["files", "paths", "embeddings", "corrections", "tokens"]
 ArrayId = Annotated[str, StringConstraints(pattern=f"^{ID_PATTERN}$")]  # It can name no other folder.
-Columns = dict[ArrayName, np.dtype]  # One row of each array.
+type Columns = dict[ArrayName, np.dtype]  # One row of each array.
 OWN_ARRAY = re.compile(
     rf"({'|'.join((*get_args(ArrayName), CHUNK_NAME))})-{ID_PATTERN}\.npy({re.escape(PARTIAL_SUFFIX)})?"
 )

@@ -23,8 +23,8 @@ MODEL_TYPES = ("llama", "mistral", "qwen2", "qwen3")
 MAX_WEIGHT_BYTES = 2**31  # There are up to three copies: forward, backward, and merged with the adapters.
 
 # A layer's index, queries [T, H, E], keys and values [T, G, E] in; [T, H * E] out.
-Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]
-Product = Callable[[Tensor], Tensor]
+type Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]
+type Product = Callable[[Tensor], Tensor]
 
 
 class _AdaptedProduct(torch.autograd.Function):

@@ -24,9 +24,9 @@ from modalign.hardware import upload
 from modalign.language.llama import Llama
 from modalign.language.prompts import Example, pad, padding_mask, trie_slots
 
-Groups = Sequence[Sequence[Example]]
-Embed = Callable[[Tensor], Tensor]
-Target = tuple[int, int, int]  # A slot, the id that it predicts, and the example's index.
+type Groups = Sequence[Sequence[Example]]
+type Embed = Callable[[Tensor], Tensor]
+type Target = tuple[int, int, int]  # A slot, the id that it predicts, and the example's index.
 
 IGNORED = -100
 MAX_GROUPS_PER_ROW = 8

@@ -30,7 +30,7 @@ HALF_SEARCH_TOLERANCE = 6e-2  # Likely tokens have small losses, of which roundi
 # Each architecture rejects inputs that it cannot take in its own way.
 REJECTIONS = (RuntimeError, ValueError, TypeError, LookupError, AttributeError, AssertionError)
 
-EmbedWith = Callable[[Tokens | None, Tensor], Tensor]
+type EmbedWith = Callable[[Tokens | None, Tensor], Tensor]
 
 
 @torch.no_grad()

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
-from itertools import chain
+from itertools import batched, chain
 from typing import Any, TypedDict
 
 import torch
@@ -164,8 +164,7 @@ class Runner:
         size = DECODING_BATCH_TOKENS // capacity + 1
         found = []
         with self._kernels(), self._without_dropout():
-            for start in range(0, len(prompts), size):
-                batch = prompts[start : start + size]
+            for batch in batched(prompts, size):
                 decoder = new_decoder(len(batch), capacity)
                 found += beam_search(decoder, embed, batch, stops, beams, limit, penalty, self.model.device)
         return found

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from itertools import chain, zip_longest
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
@@ -28,7 +28,6 @@ if TYPE_CHECKING:
     from modalign.language import LanguageModel, PromptInputs
 
 FUSION_BATCH_ELEMENTS = 2**22
-Row = TypeVar("Row")
 
 
 class Model:
@@ -77,7 +76,7 @@ class Model:
         rows = self.map_inputs(media, lambda encoded: self.network.output_tokens(encoded).rows())
         return Tokens.pad(rows) if rows else Tokens.unmasked(torch.empty(0, 0, self.spec.output_dim))
 
-    def map_inputs(
+    def map_inputs[Row](
         self,
         inputs: Mapping[str, Any],
         run: Callable[[dict[str, Encoded]], Sequence[Row]],
@@ -109,7 +108,7 @@ class Model:
                 advance(len(items))
         return results
 
-    def map_files(
+    def map_files[Row](
         self, files: Any, run: Callable[..., Sequence[Row]], modality: str | None = None
     ) -> list[Row]:
         """Call `run(image=[...])`, `run(audio=[...])` on a mixed list of files. Returns its rows in order."""

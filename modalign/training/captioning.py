@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
-from typing import TypeVar
 
 import numpy as np
 import torch
@@ -25,8 +24,6 @@ from modalign.training.warm_up import word_warm_up
 VALIDATION_ITEMS = 128  # Each costs a pass through the language model, at every validation.
 LARGE_MODEL_PASS_TOKENS = 2048  # A pass ends with the item that fills this. Its gradient adds to the step's.
 BYTES_PER_TOKEN = 3
-
-Member = TypeVar("Member")
 
 
 @register_objective("caption")
@@ -103,7 +100,9 @@ class Captioning(Objective):
     def _shares_of(self, dataset: FeatureDataset) -> list[np.ndarray | None]:
         return consensus_shares([item.captions for item in dataset.items], self.experiment.settings.consensus)
 
-    def passes(self, members: list[Member], tokens_of: Callable[[Member], int]) -> Iterable[list[Member]]:
+    def passes[Member](
+        self, members: list[Member], tokens_of: Callable[[Member], int]
+    ) -> Iterable[list[Member]]:
         """A step's members, in parts that a large language model has the memory for."""
         if not self.model.language_model.runner.is_large:
             return [members]

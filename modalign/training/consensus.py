@@ -1,6 +1,7 @@
 """Which of an item's captions a step trains on."""
 
 from collections.abc import Sequence
+from itertools import batched
 
 import numpy as np
 
@@ -15,10 +16,7 @@ def consensus_shares(captions_by_item: Sequence[Sequence[str]], power: float) ->
 
     What several people say of a picture is what is plain to see in it. None stands for equal shares.
     """
-    blocks = (
-        captions_by_item[start : start + ITEMS_PER_CORPUS]
-        for start in range(0, len(captions_by_item), ITEMS_PER_CORPUS)
-    )
+    blocks = batched(captions_by_item, ITEMS_PER_CORPUS)
     return [shares for block in blocks for shares in _shares_within(block, power)]
 
 

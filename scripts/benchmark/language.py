@@ -39,7 +39,7 @@ ANSWERING_JOBS = ((1, 1), (8, 8))  # Pictures, and questions on each. Captions s
 CAPTIONER_ITEMS = {"train": 160, "val": 8, "test": 32}
 LLAVA_TIME_FACTOR, LLAVA_STEP_CAPTIONS, LLAVA_RATE = 10, 4, 1e-3
 
-Captions = Sequence[Sequence[str]]
+type Captions = Sequence[Sequence[str]]
 
 
 def our_model(setup: Setup, lora_rank: int = 0) -> LanguageModel:

@@ -14,7 +14,7 @@ from scripts.benchmark.inputs import Setup
 
 CALIBRATION_ITEMS = 64
 
-Runtime = Callable[..., Tensor]
+type Runtime = Callable[..., Tensor]
 
 
 def by_torch(model: nn.Module, setup: Setup, compiled: bool = False) -> Runtime:

@@ -9,7 +9,7 @@ from modalign.datasets.conversations import Conversation, plain_text
 from modalign.datasets.media import Media
 
 # A place for messages, and the cells by column name or else why they could not be read.
-Record = tuple[str, Mapping[Any, Any] | str]
+type Record = tuple[str, Mapping[Any, Any] | str]
 Cells = Mapping[str, Any]
 
 

@@ -1,5 +1,6 @@
 """Pretrained text encoders: BERT-like and sentence-transformers models, and CLIP's and SigLIP's towers."""
 
+from itertools import batched
 from pathlib import Path
 from typing import Any
 
@@ -161,9 +162,9 @@ class PretrainedText(PretrainedEncoder, TokenizingEncoder):
             return texts.values[:, 0].clone() if self.aligned else self.head.embedding(texts)
         # Pooled a few at a time, so that the tokens of all texts are never in memory.
         embeddings = [
-            self.sentence_embedding(Tokens.pad(rows[start : start + POOLED_TOGETHER]))
+            self.sentence_embedding(Tokens.pad(pooled))
             for rows in self.stream(as_list(texts, "text"))
-            for start in range(0, len(rows), POOLED_TOGETHER)
+            for pooled in batched(rows, POOLED_TOGETHER)
         ]
         return torch.cat(embeddings) if embeddings else torch.empty(0, self.width)
 
