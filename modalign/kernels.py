@@ -197,6 +197,23 @@ class FrozenLinear:
         return FrozenLinear((self.weight.to_dense() if self.weight.is_mkldnn else self.weight).T)
 
 
+class HalfWeightLinear:
+    """A constant linear map in float32, whose weight is kept in float16: few rows wait on memory alone."""
+
+    def __init__(self, weight: Tensor, bias: Tensor | None = None) -> None:
+        self.packed = torch.ops.quantized.linear_prepack_fp16(weight, bias)
+
+    def __call__(self, inputs: Tensor) -> Tensor:
+        return torch.ops.quantized.linear_dynamic_fp16(inputs, self.packed)
+
+
+@cache
+def has_half_weight_kernels() -> bool:
+    """They are FBGEMM's, for x86."""
+    weight = torch.arange(64.0).view(8, 8)
+    return agree(_attempt(lambda: [HalfWeightLinear(weight)(weight)]), [weight @ weight.T], torch.float32)
+
+
 class IntegerLinear:
     """(uint8 codes - `zero_point`) @ int8 `weight`.T, summed exactly, times each output's float32 scale."""
 

@@ -11,20 +11,26 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from peft import PeftModel
+from torch.ao.quantization import quantize_dynamic
 
 import modalign
 from modalign.datasets import load_pairs
 from modalign.encoders import Tokens, load_encoder
 from modalign.features.dataset import FeatureDataset
+from modalign.language import load_language_model
+from modalign.models.spec import LANGUAGE_TOWER
 from modalign.training.scores import score, write_captions, written_scores
 from scripts.benchmark.runtimes import CALIBRATION_ITEMS, by_exported_graph
+
+FORMATS = ("bfloat16", "int8", "half-weights", "encoder-peers", "language-peer")
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("model", help="For pictures: a retrieval or caption model, or an aligned pair.")
 parser.add_argument("--data", required=True)
 parser.add_argument("--caption-column")
 parser.add_argument("--split", default="val")
-parser.add_argument("--peers", action="store_true", help="Also try the int8 of other runtimes, a tower each.")
+parser.add_argument("--only", nargs="+", choices=FORMATS, default=FORMATS, help="The peers' are their int8.")
 arguments = parser.parse_args()
 
 torch.set_grad_enabled(False)
@@ -74,11 +80,32 @@ def with_peers(modality: str) -> Iterator[tuple[str, Any]]:
             yield f"{modality} by {name}", model
 
 
+def with_language_model(half_weights: bool = False, peer_int8: bool = False) -> Any:
+    """With the adapters merged by peft, which torch's quantization needs."""
+    model = open_model(precision="float32")
+    settings = model.language.settings
+    language = load_language_model("", settings=settings | {"lora_rank": 0}, half_weights=half_weights)
+    if settings.get("lora_rank"):
+        PeftModel.from_pretrained(language.model, model.folder).merge_and_unload()
+    if peer_int8:
+        quantize_dynamic(language.model, {torch.nn.Linear}, torch.qint8, inplace=True)
+    model.towers[LANGUAGE_TOWER] = language
+    return model
+
+
 def variants() -> Iterator[tuple[str, Any]]:
-    yield "bfloat16", open_model(precision="bfloat16")
-    yield "int8", in_int8()
-    for modality in open_model().spec.encoders if arguments.peers else ():
-        yield from with_peers(modality)
+    spec = open_model().spec
+    if "bfloat16" in arguments.only:
+        yield "bfloat16", open_model(precision="bfloat16")
+    if "int8" in arguments.only:
+        yield "int8", in_int8()
+    if "encoder-peers" in arguments.only:
+        for modality in spec.encoders:
+            yield from with_peers(modality)
+    if "half-weights" in arguments.only and spec.language:
+        yield "the language model's weights in float16", with_language_model(half_weights=True)
+    if "language-peer" in arguments.only and spec.language:
+        yield "the language model in torch's dynamic int8", with_language_model(peer_int8=True)
 
 
 exact = figure(open_model(precision="float32"))

@@ -7,7 +7,7 @@ key and value; gate and up), scaled by the norm before them, and on a CPU laid o
 T tokens in all, R rows of length L, H query heads, G key-value heads of width E.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
@@ -16,7 +16,13 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from modalign.hardware import reuse_freed_memory
-from modalign.kernels import SOFTMAX_BLOCK, FrozenLinear, attention_for_any_shape
+from modalign.kernels import (
+    SOFTMAX_BLOCK,
+    FrozenLinear,
+    HalfWeightLinear,
+    attention_for_any_shape,
+    has_half_weight_kernels,
+)
 from modalign.language.adapters import Adapters
 
 MODEL_TYPES = ("llama", "mistral", "qwen2", "qwen3")
@@ -95,23 +101,27 @@ class Projections:
 
     @cached_property
     def frozen(self) -> list[FrozenLinear]:
-        return self._join(None)
+        return [FrozenLinear(*each) for each in self._join(None)]
 
-    def merged(self) -> list[FrozenLinear]:
+    def merged(self, half_weights: bool) -> Sequence[Product]:
         """The same maps for inference, with today's adapters added to a copy of the weights."""
-        return self.frozen if self.adapters is None else self._join(self.adapters.factors(self.blocks))
+        if not self.adapters and not half_weights:
+            return self.frozen
+        return [
+            (HalfWeightLinear if half_weights else FrozenLinear)(*each) for each in self._join(self.adapters)
+        ]
 
     @torch.no_grad()
-    def _join(self, factors: tuple[Tensor, Tensor] | None) -> list[FrozenLinear]:
-        joined = []
+    def _join(self, adapters: Adapters | None) -> Iterator[tuple[Tensor, Tensor | None]]:
+        """Each block's weight and bias."""
+        factors = adapters.factors(self.blocks) if adapters else None
         for index, layers in enumerate(self.blocks):
             weight = torch.cat([layer.weight for layer in layers])
             if factors:
                 weight = weight.float().addmm_(factors[1][index], factors[0][index])
             biases = [layer.bias for layer in layers]
             bias = None if biases[0] is None else torch.cat(biases)
-            joined.append(FrozenLinear(weight.mul_(self.input_scales[index]).to(self.dtype), bias))
-        return joined
+            yield weight.mul_(self.input_scales[index]).to(self.dtype), bias
 
 
 class _RmsNorm(torch.autograd.Function):
@@ -156,8 +166,10 @@ class Layer(NamedTuple):
 class Llama:
     """A view of a frozen transformers model and its adapters. It holds no state that needs saving."""
 
-    def __init__(self, model: Any, adapters: Adapters | None) -> None:
+    def __init__(self, model: Any, adapters: Adapters | None, half_weights: bool) -> None:
         reuse_freed_memory()
+        on_cpu_in_float32 = model.device.type == "cpu" and model.dtype == torch.float32
+        self.half_weights = half_weights and on_cpu_in_float32 and has_half_weight_kernels()
         self.model, self.adapters, blocks = model, adapters, model.model.layers
         self.heads, self.groups = model.config.num_attention_heads, model.config.num_key_value_heads
         self.head_width = blocks[0].self_attn.head_dim
@@ -249,8 +261,15 @@ class Llama:
         """The layers for inference. They are merged again only when the adapters have changed."""
         state = self.adapters.flat_weights() if self.adapters else torch.empty(0)
         if self._merged is None or not torch.equal(self._merged[0], state):
-            self._merged = state, list(map(Layer, *(each.merged() for each in self.projections)))
+            self._merged = (
+                state,
+                list(map(Layer, *(each.merged(self.half_weights) for each in self.projections))),
+            )
         return self._merged[1]
+
+    @cached_property
+    def merged_head(self) -> Product:
+        return self.head.merged(self.half_weights)[0]
 
     def _norm(self, x: Tensor) -> Tensor:
         epsilon = self.model.config.rms_norm_eps

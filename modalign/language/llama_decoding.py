@@ -73,7 +73,7 @@ class LlamaDecoder:
             attend if nodes is None else attend_from_nodes,
             node_of.view(rows, new)[:, -last:].flatten(),
         )
-        return llama.head.frozen[0](hidden).view(rows, last, -1)
+        return llama.merged_head(hidden).view(rows, last, -1)
 
     def keep(self, rows: list[int]) -> None:
         filled = self.cache[..., : self.filled, :]

@@ -40,13 +40,15 @@ def load_language_model(
     lora_rank: int = 0,
     lora_targets: str = "attention",
     lora_dropout: float = 0.0,
+    half_weights: bool = False,
 ) -> LanguageModel:
     """Load a frozen model by Hugging Face id or folder, with weights in `dtype`, or make "scratch".
 
     A transformers model that is loaded already is copied, and may bring its `tokenizer`.
     A `lora_rank` above 0 adds adapters, on the "attention" layers or on "all-linear" ones.
     "scratch" is trainable, always float32, has no adapters, and learns its tokenizer from `captions`.
-    `settings`, from `LanguageModel.settings()`, take the place of every argument but `dtype`.
+    With `half_weights`, a float32 Llama on an x86 CPU writes from a float16 copy of its weights.
+    `settings`, from `LanguageModel.settings()`, take the place of every argument but that and `dtype`.
     """
     lora = {"lora_rank": lora_rank, "lora_targets": lora_targets, "lora_dropout": lora_dropout}
     if settings is not None:
@@ -63,7 +65,7 @@ def load_language_model(
             if isinstance(name, torch.nn.Module)
             else Checkpoint(name, revision)
         )
-        return _pretrained(checkpoint, dtype, lora if lora["lora_rank"] else {}, settings)
+        return _pretrained(checkpoint, dtype, lora if lora["lora_rank"] else {}, settings, half_weights)
     if settings is not None:
         return _scratch(_saved_tokenizer(settings))
     if not captions:
@@ -103,7 +105,11 @@ def _scratch(subwords: Tokenizer) -> LanguageModel:
 
 
 def _pretrained(
-    checkpoint: Checkpoint, dtype: torch.dtype, lora: dict[str, Any], saved: Mapping[str, Any] | None
+    checkpoint: Checkpoint,
+    dtype: torch.dtype,
+    lora: dict[str, Any],
+    saved: Mapping[str, Any] | None,
+    half_weights: bool,
 ) -> LanguageModel:
     from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM
 
@@ -127,7 +133,14 @@ def _pretrained(
     settings = {"name": checkpoint.name, "revision": checkpoint.revision, **lora}
     settings |= {key: value for key, value in conventions.items() if value}
     embedding_scale = _embedding_scale(model) * (scale or 1)
-    loaded = LanguageModel(model, tokenizer, settings, embedding_scale=embedding_scale, trainable=False)
+    loaded = LanguageModel(
+        model,
+        tokenizer,
+        settings,
+        embedding_scale=embedding_scale,
+        trainable=False,
+        half_weights=half_weights,
+    )
     if saved is None:
         check_generation(model, checkpoint.name)
     return loaded

@@ -39,7 +39,14 @@ class LanguageModel(nn.Module):
     """
 
     def __init__(
-        self, model: Any, tokenizer: Any, settings: dict[str, Any], *, embedding_scale: float, trainable: bool
+        self,
+        model: Any,
+        tokenizer: Any,
+        settings: dict[str, Any],
+        *,
+        embedding_scale: float,
+        trainable: bool,
+        half_weights: bool = False,
     ) -> None:
         from transformers import GenerationConfig
 
@@ -66,7 +73,7 @@ class LanguageModel(nn.Module):
             decoder_start_token_id=model.generation_config.decoder_start_token_id,
         )
         self.adapters = Adapters(model, settings) if settings.get("lora_rank") else None
-        self.runner = Runner(model, self.tokenizer, self.adapters, settings, trainable)
+        self.runner = Runner(model, self.tokenizer, self.adapters, settings, trainable, half_weights)
         self.train(trainable)
 
     def settings(self) -> dict[str, Any]:

@@ -26,6 +26,7 @@ PREFIX_TOKENS = 2
 # Relative errors allowed in a value and in its gradient.
 FLOAT32_TOLERANCES = (1e-4, 1e-2)
 HALF_TOLERANCES = (2e-2, 0.3)
+HALF_WEIGHT_TOLERANCE = 5e-3
 HALF_SEARCH_TOLERANCE = 6e-2  # Likely tokens have small losses, of which rounding is a larger part.
 # Each architecture rejects inputs that it cannot take in its own way.
 REJECTIONS = (RuntimeError, ValueError, TypeError, LookupError, AttributeError, AssertionError)
@@ -128,7 +129,11 @@ def packing_is_exact(
 
 @torch.no_grad()
 def decoder_is_exact(
-    new_decoder: Callable[[int, int], Decoder], model: Any, tokenizer: PromptTokenizer, embed_with: EmbedWith
+    new_decoder: Callable[[int, int], Decoder],
+    model: Any,
+    tokenizer: PromptTokenizer,
+    embed_with: EmbedWith,
+    half_weights: bool = False,
 ) -> bool:
     """Compare the log-probabilities of a short beam search, on padded prompts, with the plain loss."""
     if not _takes_positions(model):
@@ -159,7 +164,7 @@ def decoder_is_exact(
         plain = plain_loss(model, embed, groups)
     fast = -plain.new_tensor([beam.log_probability for row in found for beam in row])
     if model.dtype == torch.float32:
-        return _error(fast, plain) <= FLOAT32_TOLERANCES[0]
+        return _error(fast, plain) <= (HALF_WEIGHT_TOLERANCE if half_weights else FLOAT32_TOLERANCES[0])
     # Rounding could hide a small leak from the padding, but not from a search with other padding.
     return found == found_again and _error(fast, plain) <= HALF_SEARCH_TOLERANCE
 

@@ -47,6 +47,7 @@ class Runner:
         adapters: Adapters | None,
         settings: dict[str, Any],
         trainable: bool,
+        half_weights: bool,
     ) -> None:
         self.model, self.tokenizer, self.adapters, self.trainable = model, tokenizer, adapters, trainable
         self.encoder_decoder = tokenizer.encoder_decoder
@@ -55,7 +56,7 @@ class Runner:
         self.context = _smallest_limit(model.config, CONTEXT_FIELDS)
         # A packed mask replaces a model's sliding window, which is harmless only in rows that fit inside it.
         self._max_row_length = _smallest_limit(model.config, CONTEXT_FIELDS + WINDOW_FIELDS)
-        self._settings = settings
+        self._settings, self._half_weights = settings, half_weights
         self._device = model.device
         self._proven: dict[str, bool] = {}
         self._llama: tuple[object, Llama] | None = None
@@ -173,9 +174,10 @@ class Runner:
         """What makes the fastest proven decoder, from a number of rows and their greatest length."""
         if self.encoder_decoder:
             return None
-        llama = self._own_forward()
-        if llama and self._proves("llama decoder", probes.decoder_is_exact, partial(llama_decoder, llama)):
-            return partial(llama_decoder, llama)
+        if llama := self._own_forward():
+            probe = partial(probes.decoder_is_exact, half_weights=llama.half_weights)
+            if self._proves("llama decoder", probe, partial(llama_decoder, llama)):
+                return partial(llama_decoder, llama)
 
         def general(_rows: int, _capacity: int) -> Decoder:
             return TransformersDecoder(self.model)
@@ -231,7 +233,7 @@ class Runner:
         ]
         if self._llama is None or self._llama[0] != state:
             with torch.inference_mode(False):
-                self._llama = state, Llama(self.model, self.adapters)
+                self._llama = state, Llama(self.model, self.adapters, self._half_weights)
         return self._llama[1]
 
     def _proves(self, path: str, probe: Callable[..., bool], fast: Any) -> bool:

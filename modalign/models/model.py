@@ -233,7 +233,9 @@ class TextModel(Model):
         from modalign.language import load_language_model
 
         def build() -> nn.Module:
-            return load_language_model("", dtype=self.dtype, settings=self.language.settings).to(self.device)
+            return load_language_model(
+                "", dtype=self.dtype, settings=self.language.settings, half_weights=self.precision == "auto"
+            ).to(self.device)
 
         return self._tower(LANGUAGE_TOWER, build)
 

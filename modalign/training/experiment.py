@@ -200,6 +200,7 @@ class Experiment:
             settings=inherited.settings if inherited and keeps_vocabulary else None,
             lora_rank=settings.lora_rank,
             lora_targets=settings.lora_targets,
+            half_weights=settings.precision == "auto",
         )
         length = model.length_to_write(
             self.pairs.modalities, settings.prompt, max(settings.tokens), self.captions

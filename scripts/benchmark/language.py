@@ -16,6 +16,7 @@ import torch
 import torch.nn.functional as F
 import transformers
 from torch import Tensor, nn
+from torch.ao.quantization import quantize_dynamic
 from torch.nn.utils.rnn import pad_sequence
 
 import modalign
@@ -31,6 +32,7 @@ from scripts.benchmark.timing import OURS, Row
 STEPS, STEP_ITEMS, PREFIX_TOKENS, NEW_TOKENS = 4, 8, 16, 16
 PEER_PASS_TOKENS = 640  # On a CPU, captions of like length share a pass, so that little is padding.
 PEER_KERNELS = ("eager", "sdpa")
+TOO_INEXACT = ("transformers, int8",)  # As scripts/measure_precision.py shows.
 COMPILED = "transformers, compiled"
 # Pictures, how many are written at once, and beams.
 WRITING_JOBS = ((2, 1, 1), (2, 1, 3), (64, 64, 1), (64, 64, 3))
@@ -44,7 +46,9 @@ type Captions = Sequence[Sequence[str]]
 
 def our_model(setup: Setup, lora_rank: int = 0) -> LanguageModel:
     adapters = {"lora_rank": lora_rank, "lora_targets": Settings.lora_targets}
-    return load_language_model(setup.language_model, dtype=setup.dtype, **adapters).to(setup.device)
+    return load_language_model(setup.language_model, dtype=setup.dtype, half_weights=True, **adapters).to(
+        setup.device
+    )
 
 
 def peer_model(setup: Setup, kernel: str, adapted: bool = False) -> Any:
@@ -182,6 +186,9 @@ def writing(setup: Setup) -> Iterator[Row]:
     if setup.device.type == "cuda":  # With a static cache, `generate` compiles its step to a CUDA graph.
         peers[COMPILED] = peer_model(setup, "sdpa")
         peers[COMPILED].generation_config.cache_implementation = "static"
+    elif setup.dtype == torch.float32:
+        for name, dtype in (("float16 weights", torch.float16), ("int8", torch.qint8)):
+            peers[f"transformers, {name}"] = quantize_dynamic(peer_model(setup, "sdpa"), {nn.Linear}, dtype)
 
     @torch.inference_mode()
     def peer_lines(model: Any, prompts: Any, beams: int, new_tokens: int) -> list[str]:
@@ -214,7 +221,7 @@ def writing(setup: Setup) -> Iterator[Row]:
         jobs = {name: partial(write, model, *inputs) for name, model in peers.items()}
         for _ in range(2 * (COMPILED in jobs)):  # It compiles, and then records, outside the timing.
             jobs[COMPILED]()
-        return Row(f"SmolLM2-135M, {work}", partial(write, ours, *inputs), jobs, agreement)
+        return Row(f"SmolLM2-135M, {work}", partial(write, ours, *inputs), jobs, agreement, TOO_INEXACT)
 
     for model in (ours, *(model for name, model in peers.items() if name != COMPILED)):
         captions(model, random_prefixes(ours, 1), 1, 1)

@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from modalign.encoders.tokens import Tokens
+from modalign.kernels import has_half_weight_kernels
 from modalign.language import llama_decoding, runner
 from modalign.language.generation import top_k
 
@@ -88,6 +89,20 @@ def test_half_precision_takes_our_search_too(adapted_model, ragged_prefix, monke
     model = adapted_model(kind, torch.bfloat16, lora_rank=0).to(device)
     monkeypatch.setattr(model.model, "generate", None)
     assert len(model.generate(ragged_prefix(model), IMAGE, beams=2, max_new_tokens=3)) == 5
+
+
+@pytest.mark.skipif(not has_half_weight_kernels(), reason="needs an x86 processor")
+@pytest.mark.parametrize("rank", [0, 4])
+def test_half_weights_only_round_what_is_written(adapted_model, ragged_prefix, captions, monkeypatch, rank):
+    exact, rounded = (adapted_model("biased", lora_rank=rank, half_weights=each) for each in (False, True))
+    prefix = ragged_prefix(exact)
+    monkeypatch.setattr(runner, "TransformersDecoder", None)
+    found = [[row[0] for row in each.candidates(prefix, IMAGE, None, 2, 5)] for each in (exact, rounded)]
+    assert found[0] != found[1]
+    for ours, reference in zip(*found, strict=True):
+        assert ours.text == reference.text
+        assert ours.log_probability == pytest.approx(reference.log_probability, rel=2e-3)
+    assert torch.equal(*(each.caption_loss(prefix, IMAGE, captions)[0] for each in (exact, rounded)))
 
 
 def test_a_search_longer_than_the_window_equals_that_of_transformers(language_model, ragged_prefix):
