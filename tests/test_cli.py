@@ -91,6 +91,12 @@ def test_a_piped_config_is_read_once(tmp_path):
     assert done.returncode == 2 and "nowhere.csv" in done.stderr
 
 
+def test_a_command_that_trains_ends_without_a_librarys_report_of_leaks(scenes, tmp_path):
+    options = ["--data", scenes, "--preset", "tiny", "--epochs", "1", "--out", tmp_path / "model"]
+    command = [sys.executable, "-m", "modalign", "train", *options]
+    assert "leaked" not in subprocess.run(command, capture_output=True, text=True, check=True).stderr
+
+
 def exhaust_memory(**settings):
     torch.empty(2**60, dtype=torch.uint8)
 

@@ -20,7 +20,8 @@ def run() -> int:
     try:
         return main()
     finally:
-        gc.freeze()
+        if not {"triton", "onnx"} & set(sys.modules):  # These would print what is left uncollected as leaks.
+            gc.freeze()
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
