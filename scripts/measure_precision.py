@@ -13,12 +13,13 @@ from typing import Any
 import torch
 from peft import PeftModel
 from torch.ao.quantization import quantize_dynamic
+from transformers import AutoModelForCausalLM
 
 import modalign
 from modalign.datasets import load_pairs
 from modalign.encoders import Tokens, load_encoder
 from modalign.features.dataset import FeatureDataset
-from modalign.language import load_language_model
+from modalign.language import LanguageModel
 from modalign.models.spec import LANGUAGE_TOWER
 from modalign.training.scores import score, write_captions, written_scores
 from scripts.benchmark.runtimes import CALIBRATION_ITEMS, by_exported_graph
@@ -81,15 +82,22 @@ def with_peers(modality: str) -> Iterator[tuple[str, Any]]:
 
 
 def with_language_model(half_weights: bool = False, peer_int8: bool = False) -> Any:
-    """With the adapters merged by peft, which torch's quantization needs."""
+    """From transformers' own layers with the adapters merged: torch quantizes no subclass of `Linear`."""
     model = open_model(precision="float32")
-    settings = model.language.settings
-    language = load_language_model("", settings=settings | {"lora_rank": 0}, half_weights=half_weights)
-    if settings.get("lora_rank"):
-        PeftModel.from_pretrained(language.model, model.folder).merge_and_unload()
+    ours, settings = model.language_model, model.language.settings
+    plain = AutoModelForCausalLM.from_pretrained(settings["name"], dtype=torch.float32)
+    if ours.adapters:
+        plain = PeftModel.from_pretrained(plain, model.folder).merge_and_unload()
     if peer_int8:
-        quantize_dynamic(language.model, {torch.nn.Linear}, torch.qint8, inplace=True)
-    model.towers[LANGUAGE_TOWER] = language
+        plain = quantize_dynamic(plain, {torch.nn.Linear}, torch.qint8)
+    model.towers[LANGUAGE_TOWER] = LanguageModel(
+        plain.requires_grad_(False),
+        ours.tokenizer.backend,
+        settings | {"lora_rank": 0},
+        embedding_scale=ours.embedding_scale,
+        trainable=False,
+        half_weights=half_weights,
+    )
     return model
 
 
