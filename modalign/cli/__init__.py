@@ -1,8 +1,10 @@
 """The `modalign` command. Results go to standard output, and everything else to standard error."""
 
+import atexit
 import errno
 import gc
 import io
+import os
 import sys
 from collections.abc import Sequence
 
@@ -17,11 +19,16 @@ RESUME = "Finished work is kept; the same command goes on from there."
 def run() -> int:
     """`main` in a process of its own. Imports make millions of objects, which the collector need not walk."""
     gc.set_threshold(100_000)
-    try:
-        return main()
-    finally:
-        if not {"triton", "onnx"} & set(sys.modules):  # These would print what is left uncollected as leaks.
-            gc.freeze()
+    atexit.register(_skip_last_collection)  # Registered first, so it runs last.
+    return main()
+
+
+def _skip_last_collection() -> None:
+    gc.freeze()
+    # Triton and ONNX would report what stays uncollected as leaks, from C. Python's messages still show.
+    sys.stderr.flush()
+    sys.stderr = os.fdopen(os.dup(2), "w", buffering=1, closefd=False)
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

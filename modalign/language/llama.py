@@ -8,6 +8,7 @@ T tokens in all, R rows of length L, H query heads, G key-value heads of width E
 """
 
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
@@ -105,11 +106,10 @@ class Projections:
 
     def merged(self, half_weights: bool) -> Sequence[Product]:
         """The same maps for inference, with today's adapters added to a copy of the weights."""
-        if not self.adapters and not half_weights:
-            return self.frozen
-        return [
-            (HalfWeightLinear if half_weights else FrozenLinear)(*each) for each in self._join(self.adapters)
-        ]
+        if half_weights:
+            with ThreadPoolExecutor(torch.get_num_threads()) as pool:  # Packing one weight takes one core.
+                return list(pool.map(lambda each: HalfWeightLinear(*each), self._join(self.adapters)))
+        return [FrozenLinear(*each) for each in self._join(self.adapters)] if self.adapters else self.frozen
 
     @torch.no_grad()
     def _join(self, adapters: Adapters | None) -> Iterator[tuple[Tensor, Tensor | None]]:
