@@ -193,7 +193,7 @@ class FrozenLinear:
         return linear(inputs, self.weight, self.bias)
 
     @cached_property
-    def transposed(self) -> "FrozenLinear":
+    def transposed(self) -> FrozenLinear:
         return FrozenLinear((self.weight.to_dense() if self.weight.is_mkldnn else self.weight).T)
 
 

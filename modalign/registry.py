@@ -1,9 +1,17 @@
 """Names for classes, so that settings and model folders never hold an import path."""
 
-from collections.abc import Callable
+import inspect
+from annotationlib import Format
+from collections.abc import Callable, Mapping
 from importlib.metadata import entry_points
+from typing import Any
 
 from modalign.errors import ModalignError
+
+
+def parameters_of(function: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:
+    """Someone else's annotations may name what only a type checker imports, so they are not evaluated."""
+    return inspect.signature(function, annotation_format=Format.STRING).parameters
 
 
 class Registry[Base]:

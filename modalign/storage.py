@@ -158,7 +158,7 @@ def read_versioned(source: Path, kind: str, migrate: Migration | None = None) ->
     """Read what `write_versioned` wrote, less the stamp. `migrate` brings version 1 content up to date."""
     try:
         content = json.loads(source.read_bytes())
-    except (FileNotFoundError, NotADirectoryError):
+    except FileNotFoundError, NotADirectoryError:
         raise ModalignError(f"{source.parent} is not a modalign {kind}: it has no {source.name}.") from None
     except (ValueError, RecursionError) as error:
         raise ModalignError(f"{source} is damaged: {error}") from error
@@ -178,7 +178,7 @@ def stored_version(source: Path) -> object:
     """The format version in a file's stamp, or None where it has none."""
     try:
         return json.loads(source.read_bytes()).get("format_version")
-    except (OSError, ValueError, AttributeError, RecursionError):
+    except OSError, ValueError, AttributeError, RecursionError:
         return None
 
 

@@ -1,7 +1,7 @@
 import pytest
 
 from modalign import ModalignError
-from modalign.registry import Registry
+from modalign.registry import Registry, parameters_of
 
 
 def test_an_installed_package_offers_a_class_by_entry_point(tmp_path, monkeypatch):
@@ -15,3 +15,10 @@ def test_an_installed_package_offers_a_class_by_entry_point(tmp_path, monkeypatc
     assert registry["motion"].__name__ == "Motion"
     with pytest.raises(ModalignError, match="Known: motion"):
         registry["gait_plugin:Motion"]
+
+
+def test_an_annotation_may_name_what_only_a_type_checker_imports():
+    class Motion:
+        def __init__(self, skeleton: Skeleton, joints: int = 17): ...  # noqa: F821
+
+    assert parameters_of(Motion)["joints"].default == 17

@@ -57,4 +57,4 @@ def evaluation_summary(figures: dict[str, Any]) -> str:
 def print_table(rows: Rows) -> None:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for first, *rest in rows:
-        print(first.ljust(widths[0]), *map(str.rjust, rest, widths[1:]), sep="  ")
+        print(first.ljust(widths[0]), *map(str.rjust, rest, widths[1:], strict=True), sep="  ")

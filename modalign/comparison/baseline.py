@@ -22,7 +22,7 @@ from modalign.training.trial import Trial
 CLIPS_PER_BATCH = 8
 
 
-def open_baseline(experiment: Experiment) -> "Retriever | Recogniser":
+def open_baseline(experiment: Experiment) -> Retriever | Recogniser:
     if not experiment.language:
         return Retriever(experiment)
     if experiment.language.task == "transcript":
@@ -77,7 +77,7 @@ class Recogniser:
         test, rate = experiment.dataset("test"), self.processor.feature_extractor.sampling_rate
         transcripts: list[str] = []
         with progress("Transcribing with the baseline", len(test)) as advance, quiet_transformers():
-            for items in batched(test.items, CLIPS_PER_BATCH):
+            for items in batched(test.items, CLIPS_PER_BATCH, strict=False):
                 clips = [load_audio(item.media["audio"], rate).numpy() for item in items]
                 inputs = self.processor(
                     clips, sampling_rate=rate, return_tensors="pt", return_attention_mask=True

@@ -161,7 +161,9 @@ class Comparison:
                 scores = self.lookup.score(trials[0].model)
                 runs[budget][method] = [Run(trials[0], test, scores, measure_costs(trials[0].model, test))]
                 continue
-            in_folds = list(map(_scored, self.folds, self.fold_trials.get((method, budget), [])))
+            in_folds = list(
+                map(_scored, self.folds, self.fold_trials.get((method, budget), []), strict=False)
+            )
             seeds = [_scored(self.experiment, trial) for trial in trials]
             runs[budget][method] = [pool_folds(seeds[0], in_folds)] if self.folds else seeds
         if self.baseline:

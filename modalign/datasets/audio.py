@@ -39,12 +39,12 @@ class Segment(Media):
                 f"{self.name} is no segment: it must start at 0 or later, and end after that."
             )
 
-    def open(self) -> "Segment":
+    def open(self) -> Segment:
         """Itself: `load_audio` does the cutting."""
         self.recording.open()
         return self
 
-    def open_unchanged(self) -> "Segment":
+    def open_unchanged(self) -> Segment:
         self.recording.open_unchanged()
         return self
 
@@ -67,7 +67,7 @@ class Segment(Media):
         return self.start, self.end
 
 
-def load_audio(source: Any, sample_rate: int = 16_000) -> "torch.Tensor":
+def load_audio(source: Any, sample_rate: int = 16_000) -> torch.Tensor:
     """Decode a path, bytes, `(samples, rate)` or a Hugging Face audio dict to a mono tensor [samples].
 
     A bare array or tensor is taken to be at `sample_rate` already. Integer samples are scaled to -1..1.
@@ -124,7 +124,7 @@ def _segment_blocks(segment: Segment, assumed_rate: int) -> Blocks:
         taken += len(block)
 
 
-def _from_memory(content: Any, rate: Any) -> tuple["np.ndarray", int]:
+def _from_memory(content: Any, rate: Any) -> tuple[np.ndarray, int]:
     import numpy as np
 
     if isinstance(content, Mapping) and {"array", "sampling_rate"} <= set(content):
@@ -157,7 +157,7 @@ def _from_memory(content: Any, rate: Any) -> tuple["np.ndarray", int]:
     return scaled if scaled.ndim == 1 else scaled.mean(axis=int(np.argmin(scaled.shape))), rate
 
 
-def _sample_scale(samples: "np.ndarray") -> tuple[int, int]:
+def _sample_scale(samples: np.ndarray) -> tuple[int, int]:
     """The value of silence, and the distance from it to full scale. The values must fit their type."""
     low, high = float(samples.min()), float(samples.max())
     peak, bits = max(-low, high), samples.dtype.itemsize * 8
@@ -181,7 +181,7 @@ def _sample_scale(samples: "np.ndarray") -> tuple[int, int]:
     return silence, full_scale
 
 
-def _resample(samples: "np.ndarray", rate: int, target_rate: int) -> "torch.Tensor":
+def _resample(samples: np.ndarray, rate: int, target_rate: int) -> torch.Tensor:
     import torch
 
     if rate == target_rate:
@@ -198,7 +198,7 @@ def _resample(samples: "np.ndarray", rate: int, target_rate: int) -> "torch.Tens
 
 
 @functools.lru_cache(maxsize=16)
-def _resampler(down: int, up: int) -> "torch.nn.Module":
+def _resampler(down: int, up: int) -> torch.nn.Module:
     from torchaudio.transforms import Resample
 
     return Resample(down, up)

@@ -110,7 +110,7 @@ def _decode_despite_metadata(content: Path | bytes, min_side: int | None) -> Ima
     """Pillow gives up on metadata that is malformed or large, where a viewer shows the pixels."""
     try:
         return _decode(content, min_side)
-    except (Image.DecompressionBombError, MemoryError):
+    except Image.DecompressionBombError, MemoryError:
         raise
     except Exception:
         for stripped in _with_less_metadata(content):
@@ -219,7 +219,7 @@ def _to_eight_bits(image: Image.Image) -> Image.Image:
     return Image.fromarray(grey)
 
 
-def _grey_range(image: Image.Image, values: "np.ndarray") -> tuple[float, float]:
+def _grey_range(image: Image.Image, values: np.ndarray) -> tuple[float, float]:
     """The values that stand for black and for white."""
     low, peak = float(values.min()), float(values.max())
     tags = getattr(image, "tag_v2", {})

@@ -53,7 +53,7 @@ class Item:
         """For messages."""
         return next(iter(self.media.values())).name if self.media else "text alone"
 
-    def with_conversations(self, conversations: Sequence[Conversation]) -> "Item":
+    def with_conversations(self, conversations: Sequence[Conversation]) -> Item:
         """The same item with these of its conversations, and with only their answers as its captions."""
         answers = (turn.text for each in conversations for turn in each.turns if turn.role == "assistant")
         return replace(self, conversations=tuple(conversations), captions=tuple(answers))

@@ -34,7 +34,7 @@ class FileStatus(NamedTuple):
 def file_status(path: str | Path) -> FileStatus | None:
     try:
         status = os.stat(path)  # noqa: PTH116 (making a Path takes longer than the call)
-    except (OSError, ValueError):
+    except OSError, ValueError:
         return None
     return FileStatus(status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino)
 
@@ -94,7 +94,7 @@ class FileMedia(Media):
     def open(self) -> Path:
         try:
             mode = self.path.stat().st_mode
-        except (OSError, ValueError):
+        except OSError, ValueError:
             raise ModalignError(f"{self.name} does not exist.") from None
         if not stat.S_ISREG(mode):  # Reading a pipe or a device may never end.
             raise ModalignError(f"{self.name} is not a file.")
@@ -161,7 +161,7 @@ def is_tensor(value: Any) -> bool:
     return hasattr(value, "detach")
 
 
-def as_array(value: Any) -> "np.ndarray":
+def as_array(value: Any) -> np.ndarray:
     import numpy as np
 
     if is_tensor(value):

@@ -62,7 +62,7 @@ def _mirrored(signatures: list[bytes]) -> list[bytes]:
     return [(np.frombuffer(signature, "int8") * signs).tobytes() for signature in signatures]
 
 
-def sound_signature(blocks: Iterable[tuple["np.ndarray", int]]) -> bytes | None:
+def sound_signature(blocks: Iterable[tuple[np.ndarray, int]]) -> bytes | None:
     """How the energy in each band changes from the clip's start to its end. A steady tone has none."""
     import numpy as np
 
@@ -79,7 +79,7 @@ def sound_signature(blocks: Iterable[tuple["np.ndarray", int]]) -> bytes | None:
     return _quantise(changes.ravel()) if changes.std() >= MIN_SOUND_DETAIL else None
 
 
-def _band_energies(blocks: Iterable[tuple["np.ndarray", int]]) -> "np.ndarray":
+def _band_energies(blocks: Iterable[tuple[np.ndarray, int]]) -> np.ndarray:
     """[frames, bands], in seconds and hertz, so that the sample rate does not matter."""
     import numpy as np
 
@@ -98,7 +98,7 @@ def _band_energies(blocks: Iterable[tuple["np.ndarray", int]]) -> "np.ndarray":
     return np.concatenate(energies)
 
 
-def _quantise(vector: "np.ndarray") -> bytes:
+def _quantise(vector: np.ndarray) -> bytes:
     return (vector * (SIGNATURE_NORM / (vector @ vector) ** 0.5)).round().astype("int8").tobytes()
 
 

@@ -118,7 +118,7 @@ def is_generated(path: Path) -> bool:
 
 
 def _caption_lines(
-    folder: Path, task: str, counts: dict[str, int], random: "np.random.Generator"
+    folder: Path, task: str, counts: dict[str, int], random: np.random.Generator
 ) -> Iterator[str]:
     """Write the media, and yield the lines of their table."""
     (folder / "audio").mkdir(exist_ok=True)
@@ -137,7 +137,7 @@ def _caption_lines(
             yield f"{_write_picture(folder, split, number, picture)},{audio_name},{caption},{split}"
 
 
-def _binding_lines(folder: Path, counts: dict[str, int], random: "np.random.Generator") -> Iterator[str]:
+def _binding_lines(folder: Path, counts: dict[str, int], random: np.random.Generator) -> Iterator[str]:
     """Every scene has the same four colours and four shapes. Only what goes with what, and where, differs."""
     import numpy as np
 
@@ -154,7 +154,7 @@ def _binding_lines(folder: Path, counts: dict[str, int], random: "np.random.Gene
             yield f"{picture},{' '.join(f'{colour} {shape}' for colour, shape, _ in objects)},{split}"
 
 
-def _question_lines(folder: Path, counts: dict[str, int], random: "np.random.Generator") -> Iterator[str]:
+def _question_lines(folder: Path, counts: dict[str, int], random: np.random.Generator) -> Iterator[str]:
     """Three questions about each picture, and three about each pair that half of the pictures make."""
     yield "image_1,image_2,question,answer,split"
     for split, count in counts.items():
@@ -180,8 +180,8 @@ def _question_lines(folder: Path, counts: dict[str, int], random: "np.random.Gen
 
 
 def _scene(
-    task: str, attributes: tuple[str, ...], random: "np.random.Generator"
-) -> tuple["np.ndarray", "np.ndarray", str]:
+    task: str, attributes: tuple[str, ...], random: np.random.Generator
+) -> tuple[np.ndarray, np.ndarray, str]:
     if task == "scenes":
         colour, size, shape, place = attributes
         sound = _chord(attributes, [*COLOURS, *RADII, *SHAPES, *CENTRES], random)
@@ -194,7 +194,7 @@ def _scene(
     return _draw(colour, size, shape, place, random), sound, caption
 
 
-def _draw(colour: str, size: str, shape: str, place: str, random: "np.random.Generator") -> "np.ndarray":
+def _draw(colour: str, size: str, shape: str, place: str, random: np.random.Generator) -> np.ndarray:
     import numpy as np
 
     centre_x, centre_y = CENTRES[place] + random.uniform(-0.7, 0.7, 2)
@@ -211,7 +211,7 @@ def _draw(colour: str, size: str, shape: str, place: str, random: "np.random.Gen
     return pixels.clip(0, 255).astype(np.uint8)
 
 
-def _chord(words: tuple[str, ...], scale: list[str], random: "np.random.Generator") -> "np.ndarray":
+def _chord(words: tuple[str, ...], scale: list[str], random: np.random.Generator) -> np.ndarray:
     """Each word of `scale` has its own note. They are evenly spaced in mel, as a spectrogram's bands are."""
     import numpy as np
 
@@ -225,13 +225,13 @@ def _chord(words: tuple[str, ...], scale: list[str], random: "np.random.Generato
     return samples * fade + 0.005 * random.standard_normal(len(seconds), dtype=np.float32)
 
 
-def _write_picture(folder: Path, split: str, number: int, pixels: "np.ndarray") -> str:
+def _write_picture(folder: Path, split: str, number: int, pixels: np.ndarray) -> str:
     name = f"images/{split}-{number:04}.png"
     Image.fromarray(pixels).save(folder / name, compress_level=1)
     return name
 
 
-def _write_wav(path: Path, samples: "np.ndarray") -> None:
+def _write_wav(path: Path, samples: np.ndarray) -> None:
     # Not soundfile: it hides the OSError of a full disk behind "System error".
     with path.open("wb") as file, wave.open(file, "wb") as sound:
         sound.setparams((1, 2, SAMPLE_RATE, len(samples), "NONE", ""))

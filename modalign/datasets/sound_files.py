@@ -211,7 +211,7 @@ def _frames(container: Any, track: Any) -> Iterator[Any]:
                 raise
 
 
-def _as_floats(frames: Iterator[Any], rate: int) -> Iterator["np.ndarray"]:
+def _as_floats(frames: Iterator[Any], rate: int) -> Iterator[np.ndarray]:
     """The parts of a joined file may differ in rate and channels, and a resampler takes only one kind."""
     import av
 

@@ -26,7 +26,7 @@ CPU = torch.device("cpu")
 PLAIN_OPTIONS: tuple[dict[str, Any], ...] = ({}, {"sentence_modules": False})
 
 
-def bare_bert_for(spec: EncoderSpec, text: str, precision: str) -> "BareBert | None":
+def bare_bert_for(spec: EncoderSpec, text: str, precision: str) -> BareBert | None:
     """The encoder that `spec` names, on the CPU, if it is a plain BERT and `text` is short and ASCII."""
     options = dict(spec.options)
     int8 = uses_int8(spec.name, precision, CPU, options.pop("int8", None))
@@ -37,7 +37,7 @@ def bare_bert_for(spec: EncoderSpec, text: str, precision: str) -> "BareBert | N
 
 
 @lru_cache(maxsize=1)
-def _open(name: str, revision: str, dtype: torch.dtype) -> "BareBert | None":
+def _open(name: str, revision: str, dtype: torch.dtype) -> BareBert | None:
     checkpoint = Checkpoint(name, revision)
     try:
         return BareBert(checkpoint, dtype)

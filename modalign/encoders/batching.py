@@ -1,8 +1,7 @@
 """How inputs reach an encoder: in batches of like length, in windows, and in threads."""
 
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from itertools import repeat, takewhile
 from typing import Any
@@ -95,25 +94,13 @@ def prefetch_chunks(
     """
     threads = torch.get_num_threads()
     pool, gatherer = ThreadPoolExecutor(threads), ThreadPoolExecutor(1)
-    prepared = _map_ahead(pool, prepare, raws, QUEUED_PER_THREAD * threads - 1)
+    prepared = pool.map(prepare, raws, buffersize=QUEUED_PER_THREAD * threads - 1)
     chunks = chunks_within(prepared, size * MAX_MEAN_ELEMENTS, Tensor.numel, max_count=size)
     try:
-        yield from takewhile(len, _map_ahead(gatherer, lambda source: next(source, []), repeat(chunks), 1))
+        yield from takewhile(len, gatherer.map(lambda source: next(source, []), repeat(chunks), buffersize=1))
     finally:
         pool.shutdown(cancel_futures=True)  # First, so that Ctrl-C does not wait for a whole chunk.
         gatherer.shutdown(cancel_futures=True)
-
-
-def _map_ahead[Item, Result](
-    pool: ThreadPoolExecutor, run: Callable[[Item], Result], items: Iterable[Item], ahead: int
-) -> Iterator[Result]:
-    """`pool.map` with a bounded queue, which it has itself only from Python 3.14 (`buffersize`)."""
-    queue: deque[Future[Result]] = deque()
-    for item in items:
-        queue.append(pool.submit(run, item))
-        if len(queue) > ahead:
-            yield queue.popleft().result()
-    yield from (future.result() for future in queue)
 
 
 @contextmanager

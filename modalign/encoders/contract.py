@@ -18,7 +18,7 @@ CLIP_SECONDS = (0.4, 2.3, 31.0)  # The last is longer than any encoder's window.
 PICTURE_SHAPES = ((48, 64, 3), (80, 50, 3), (240, 240, 3))
 
 
-def check_encoder(encoder: "Encoder", samples: Sequence[Any], tolerance: float = 1e-5) -> None:
+def check_encoder(encoder: Encoder, samples: Sequence[Any], tolerance: float = 1e-5) -> None:
     """Raise AssertionError where `encoder` breaks the contract.
 
     Give two or more distinct raw inputs, of different lengths where the modality has them.

@@ -63,7 +63,7 @@ class TokenizingEncoder(Encoder):
             except UnicodeEncodeError:
                 raise ModalignError(f"The text {raw!r:.80} is not valid Unicode. Give it as UTF-8.") from None
         cuts = 0
-        for texts in batched(raws, size):
+        for texts in batched(raws, size, strict=False):
             rows = self.tokenize(list(texts))
             cuts += sum(len(ids) > self.max_length for ids in rows)
             yield [torch.tensor(self._cut(ids)) for ids in rows]

@@ -59,11 +59,11 @@ class Tokens:
         return iter((self.values, self.mask))
 
     @classmethod
-    def unmasked(cls, values: Tensor, layout: Layout = SEQUENCE) -> "Tokens":
+    def unmasked(cls, values: Tensor, layout: Layout = SEQUENCE) -> Tokens:
         return cls(values, torch.ones(values.shape[:2], dtype=torch.bool, device=values.device), layout)
 
     @classmethod
-    def pad(cls, rows: Sequence[Tensor], layout: Layout = SEQUENCE) -> "Tokens":
+    def pad(cls, rows: Sequence[Tensor], layout: Layout = SEQUENCE) -> Tokens:
         """Stack rows of different lengths, padded on the right with zeros."""
         lengths = torch.tensor([len(row) for row in rows])
         mask = torch.arange(int(lengths.max())) < lengths[:, None]
@@ -75,7 +75,7 @@ class Tokens:
         return cls(values.unflatten(0, mask.shape), upload(mask, values.device), layout)
 
     @classmethod
-    def join(cls, parts: Sequence["Tokens"]) -> "Tokens":
+    def join(cls, parts: Sequence[Tokens]) -> Tokens:
         """Lay sequences end to end."""
         if len(parts) == 1:
             return parts[0]
@@ -87,11 +87,11 @@ class Tokens:
         places = upload(mask.flatten().nonzero()[:, 0], self.values.device)
         return list(self.values.flatten(0, 1).index_select(0, places).split(mask.sum(1).tolist()))
 
-    def to(self, device: torch.device | str) -> "Tokens":
+    def to(self, device: torch.device | str) -> Tokens:
         device = torch.device(device)
         return Tokens(upload(self.values, device), upload(self.mask, device), self.layout)
 
-    def with_values(self, values: Tensor) -> "Tokens":
+    def with_values(self, values: Tensor) -> Tokens:
         """The same places, holding other values."""
         return replace(self, values=values)
 

@@ -22,7 +22,7 @@ class Ranks:
     positives: torch.Tensor  # [P, 2], the (item, text) pairs that are right answers
 
     @classmethod
-    def join(cls, parts: Sequence["Ranks"]) -> "Ranks":
+    def join(cls, parts: Sequence[Ranks]) -> Ranks:
         """The queries of several galleries as one set, each with the rank that it had in its own."""
         sizes = torch.tensor([[len(part.to_text), len(part.to_media)] for part in parts])
         return cls(

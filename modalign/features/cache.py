@@ -42,7 +42,7 @@ class Features:
     def bytes(self) -> int:
         return int(self.lengths.sum()) * self.table[:1].nbytes
 
-    def subset(self, entries: Tensor) -> "Features":
+    def subset(self, entries: Tensor) -> Features:
         return Features(self.table, self.starts[entries], self.lengths[entries])
 
     def take(self, entries: Tensor, device: torch.device) -> Tokens:
@@ -61,7 +61,7 @@ class Features:
         values = upload(values, device).unflatten(0, (len(lengths), -1))
         return Tokens(values, upload(places < lengths, device))
 
-    def resident_on(self, device: torch.device) -> "Features":
+    def resident_on(self, device: torch.device) -> Features:
         """A copy on the GPU, if that leaves most of its free memory to training."""
         if device.type != "cuda" or not self.table.is_cpu or not len(self):
             return self

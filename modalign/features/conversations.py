@@ -73,7 +73,7 @@ class ConversationDataset(FeatureDataset):
     def conversation_batches(self, conversations: Sequence[Sequence[Turn]]) -> Iterator[ConversationBatch]:
         """In order. Within a batch, conversations about one picture share its features."""
         size = CONVERSATIONS_PER_PASS.get(self.device.type, CONVERSATIONS_PER_PASS["cpu"])
-        for batch in batched(conversations, size):
+        for batch in batched(conversations, size, strict=False):
             attachments, numbered = number_media(batch)
             members = [self.item_of[part.modality, part.media.digest] for part in attachments]
             yield ConversationBatch(list(self.chunks(torch.tensor(members))) if members else [], numbered)

@@ -106,7 +106,7 @@ def list_cache() -> list[dict[str, Any]]:
         if size := sum(_size(folder / name) for name in STORE_FILES):
             try:
                 identity = dict(read_versioned(folder / LAYOUT_FILE, "cache")["identity"])
-            except (ValueError, OSError, KeyError, TypeError):  # It takes room all the same.
+            except ValueError, OSError, KeyError, TypeError:  # It takes room all the same.
                 identity = {"encoder": "(unreadable)"}
             entries.append({**identity, "folder": str(folder), "bytes": size})
     return entries

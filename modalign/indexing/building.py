@@ -175,7 +175,7 @@ def _encode(model: RetrievalModel, folder: Path, files: Sequence[SourceFile], st
     with progress("Indexing", len(files)) as advance:
         for modality in model.spec.media:
             alike = [file for file in files if file.content.modality == modality]
-            for chunk in batched(alike, size):
+            for chunk in batched(alike, size, strict=False):
                 rows = embed_files(model, modality, [folder / file.name for file in chunk])
                 for file, embedding in zip(chunk, rows["embeddings"], strict=True):
                     check_unchanged(folder, file)

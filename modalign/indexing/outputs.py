@@ -54,7 +54,7 @@ def _count_paths(listing: Path) -> int:
         text = listing.read_text(encoding="utf-8")
         paths = json.loads(text)
         return len(paths) if text == _paths_json(list(paths)) and all(map(modality_of, paths)) else 0
-    except (OSError, ValueError, TypeError, RecursionError):
+    except OSError, ValueError, TypeError, RecursionError:
         return 0
 
 
@@ -73,7 +73,7 @@ def _is_our_parquet(file: Path) -> bool:
     try:
         with parquet.ParquetFile(file) as stored:
             schema = stored.schema_arrow
-    except (OSError, ValueError):
+    except OSError, ValueError:
         return False
     width = getattr(schema.types[-1], "list_size", 0) if schema.types else 0
     return schema.equals(_parquet_schema(width)) and not schema.metadata

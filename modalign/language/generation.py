@@ -4,7 +4,6 @@ An item's beams are tokens of one row, each attending to the prompt and to its o
 prompt is read once, the key-value cache is never reordered, and a finished item leaves the batch.
 """
 
-import inspect
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple, Protocol
 
@@ -14,6 +13,7 @@ from torch.nn import functional
 
 from modalign.language.loss import Embed, attention_bias, log_normalizers
 from modalign.language.prompts import pad, padding_mask, trie_slots
+from modalign.registry import parameters_of
 
 TOP_K_BLOCK = 128
 
@@ -60,7 +60,7 @@ class TransformersDecoder:
 
         self.model, self.cache = model, DynamicCache()
         # transformers is renaming this argument, one architecture after another.
-        renamed = "cache" in inspect.signature(model.forward).parameters
+        renamed = "cache" in parameters_of(model.forward)
         self.options = {"cache" if renamed else "past_key_values": self.cache, "use_cache": True}
 
     def step(

@@ -253,7 +253,7 @@ class Llama:
             by_token = attended.reshape(rows, self.heads, length, -1).transpose(1, 2)
             return by_token.reshape(rows * length, -1).index_select(0, real)
 
-        layers = list(map(Layer, *(each.for_training() for each in self.projections)))
+        layers = list(map(Layer, *(each.for_training() for each in self.projections), strict=True))
         (head,) = self.head.for_training()
         return head(self.forward(embeddings, positions, layers, attend, wanted))
 
@@ -261,10 +261,8 @@ class Llama:
         """The layers for inference. They are merged again only when the adapters have changed."""
         state = self.adapters.flat_weights() if self.adapters else torch.empty(0)
         if self._merged is None or not torch.equal(self._merged[0], state):
-            self._merged = (
-                state,
-                list(map(Layer, *(each.merged(self.half_weights) for each in self.projections))),
-            )
+            kinds = [each.merged(self.half_weights) for each in self.projections]
+            self._merged = state, list(map(Layer, *kinds, strict=True))
         return self._merged[1]
 
     @cached_property

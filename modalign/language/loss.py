@@ -56,7 +56,7 @@ def plain_loss(model: Any, embed: Embed, groups: Groups) -> Tensor:
     return losses.view_as(targets).sum(1)
 
 
-def packed_loss(model: Any, embed: Embed, rows: Sequence["Row"]) -> Tensor:
+def packed_loss(model: Any, embed: Embed, rows: Sequence[Row]) -> Tensor:
     """For a decoder-only model that obeys a mask [R, 1, L, L] and position ids."""
     embeddings = embed(pad([row.ids for row in rows], model.device))
     length = embeddings.shape[1]
@@ -69,7 +69,7 @@ def packed_loss(model: Any, embed: Embed, rows: Sequence["Row"]) -> Tensor:
     return _loss_at(targets, lambda slots: _logits_at(model, slots, inputs), model.device)
 
 
-def llama_loss(llama: Llama, embed: Embed, rows: Sequence["Row"]) -> Tensor:
+def llama_loss(llama: Llama, embed: Embed, rows: Sequence[Row]) -> Tensor:
     """The same through our own forward pass, which computes no padding outside attention."""
     length = max(len(row.ids) for row in rows)
     ids = [id_ for row in rows for id_ in row.ids]

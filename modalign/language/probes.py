@@ -4,7 +4,6 @@ Recurrent layers ignore a mask, ALiBi ignores position ids, and some models read
 their embeddings. Often there is no error, and no configuration flag names them all.
 """
 
-import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -19,6 +18,7 @@ from modalign.errors import ModalignError, is_out_of_memory
 from modalign.language.generation import Decoder, beam_search
 from modalign.language.loss import Embed, Groups, Row, plain_loss
 from modalign.language.prompts import Example, PromptTokenizer, prefix_ids
+from modalign.registry import parameters_of
 
 CAPTIONS = (["A dog runs", "A cat"], ["Two men", "Two girls sit", "A boy"])
 PREFIX_TEXT = "red ball on wet grass by a lake"
@@ -181,7 +181,7 @@ def _tiny_batch(
 
 
 def _takes_positions(model: Any) -> bool:
-    return "position_ids" in inspect.signature(model.forward).parameters
+    return "position_ids" in parameters_of(model.forward)
 
 
 def _tolerances(model: Any) -> tuple[float, float]:

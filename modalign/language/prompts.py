@@ -47,7 +47,7 @@ class Example(NamedTuple):
     loss_mask: list[bool]
 
     @classmethod
-    def of(cls, prompt: list[int], reply: list[int]) -> "Example":
+    def of(cls, prompt: list[int], reply: list[int]) -> Example:
         return cls(prompt + reply, [False] * len(prompt) + [True] * len(reply))
 
     @property

@@ -148,7 +148,7 @@ class Runner:
             replies = self._generate(prefix, prompts, beams, limit, penalty, beams)
             for ids, rows in zip(prompts, replies, strict=True):
                 losses, _ = self.loss(prefix, [[Example.of(ids, row)] for row in rows])
-                found.append(list(map(Beam, rows, (-losses).tolist())))
+                found.append(list(map(Beam, rows, (-losses).tolist(), strict=True)))
         return found
 
     def _search(
@@ -165,7 +165,7 @@ class Runner:
         size = DECODING_BATCH_TOKENS // capacity + 1
         found = []
         with self._kernels(), self._without_dropout():
-            for batch in batched(prompts, size):
+            for batch in batched(prompts, size, strict=False):
                 decoder = new_decoder(len(batch), capacity)
                 found += beam_search(decoder, embed, batch, stops, beams, limit, penalty, self.model.device)
         return found

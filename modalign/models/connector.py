@@ -33,7 +33,7 @@ class Encoded(NamedTuple):
     summary: Tensor
 
     @classmethod
-    def of(cls, tokens: Tokens) -> "Encoded":
+    def of(cls, tokens: Tokens) -> Encoded:
         return cls(tokens, summarise(tokens))
 
 

@@ -108,7 +108,7 @@ def fingerprint(model: Model) -> str:
 def _is_transformers_model(folder: Path) -> bool:
     try:
         return "model_type" in json.loads((folder / CONFIG_FILE).read_bytes())
-    except (OSError, ValueError, TypeError, RecursionError):
+    except OSError, ValueError, TypeError, RecursionError:
         return False
 
 

@@ -1,6 +1,5 @@
 """From what format version 1 stored to today's format, with the same outputs."""
 
-import inspect
 from typing import Any
 
 import torch
@@ -9,6 +8,7 @@ from torch import Tensor
 from modalign.encoders.loading import version_1_options
 from modalign.fusion import Converter, Perceiver
 from modalign.fusion.base import FUSIONS
+from modalign.registry import parameters_of
 
 # What the two strategies were, in today's options.
 VERSION_1_FUSION_OPTIONS: dict[type, dict[str, Any]] = {
@@ -21,7 +21,7 @@ def version_1_fusion_options(name: str) -> dict[str, Any]:
     """For our strategies, and for users' fusions that derive from them and pass their options on."""
     for base, options in VERSION_1_FUSION_OPTIONS.items():
         if name in FUSIONS and issubclass(FUSIONS[name], base):
-            signature = inspect.signature(FUSIONS[name]).parameters
+            signature = parameters_of(FUSIONS[name])
             takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in signature.values())
             return {option: value for option, value in options.items() if takes_any or option in signature}
     return {}

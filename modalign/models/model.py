@@ -229,7 +229,7 @@ class TextModel(Model):
         return self.spec.language
 
     @property
-    def language_model(self) -> "LanguageModel":
+    def language_model(self) -> LanguageModel:
         from modalign.language import load_language_model
 
         def build() -> nn.Module:
@@ -340,7 +340,7 @@ class TextModel(Model):
         )
 
     @torch.no_grad()
-    def prompt_inputs(self, prompt: str | None = None, **media: Any) -> "PromptInputs":
+    def prompt_inputs(self, prompt: str | None = None, **media: Any) -> PromptInputs:
         """`inputs_embeds` and `attention_mask`, for the `generate` of your own copy of the model."""
         text = self.network.prompt_for(media) if prompt is None else prompt
         return self.language_model.embed_prompt(self.tokens(**media), list(media), text)

@@ -31,7 +31,7 @@ def media_uri(raw: Any, modality: str, pixels: int = THUMBNAIL_PIXELS) -> str | 
     return None
 
 
-def figure_uri(figure: "Figure") -> str:
+def figure_uri(figure: Figure) -> str:
     """The figure as SVG. Its text stays text, drawn by the browser in any script."""
     from matplotlib import rc_context
 

@@ -73,7 +73,7 @@ class Checkpoint:
         write_tensors(path, tensors)
 
     @classmethod
-    def read(cls, path: Path) -> "Checkpoint | None":
+    def read(cls, path: Path) -> Checkpoint | None:
         if not distributed.from_first_process(path.exists()):
             return None
         sections: dict[str, dict[str, Tensor]] = defaultdict(dict)

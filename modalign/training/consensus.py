@@ -16,7 +16,7 @@ def consensus_shares(captions_by_item: Sequence[Sequence[str]], power: float) ->
 
     What several people say of a picture is what is plain to see in it. None stands for equal shares.
     """
-    blocks = batched(captions_by_item, ITEMS_PER_CORPUS)
+    blocks = batched(captions_by_item, ITEMS_PER_CORPUS, strict=False)
     return [shares for block in blocks for shares in _shares_within(block, power)]
 
 

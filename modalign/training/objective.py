@@ -35,7 +35,7 @@ class Objective:
     defaults: ClassVar[dict[str, Any]] = {}  # Settings that differ from the usual ones.
 
     def __init__(
-        self, experiment: "Experiment", model: Any, recipe: Recipe, seed: int = 0, source: Model | None = None
+        self, experiment: Experiment, model: Any, recipe: Recipe, seed: int = 0, source: Model | None = None
     ) -> None:
         self.experiment = experiment
         self.model = model

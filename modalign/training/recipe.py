@@ -30,12 +30,12 @@ class Recipe:
     noise: float = 0.0
     logit_scale: float | None = None
 
-    def sized_for(self, items: int) -> "Recipe":
+    def sized_for(self, items: int) -> Recipe:
         batches = math.ceil(items / self.batch_size)
         fewest, most = self.step_range
         return replace(self, epochs=min(max(self.epochs, fewest / batches), max(most / batches, 1)))
 
-    def with_teacher(self, distinct_pairs: int) -> "Recipe":
+    def with_teacher(self, distinct_pairs: int) -> Recipe:
         """With less data, a model stays closer to its teacher, over more noise, and its softmax is softer."""
         place, sizes = math.log(distinct_pairs), np.log(TEACHER_PAIRS)
         values: dict[str, Any] = {

@@ -1,6 +1,5 @@
 """From an experiment's settings to the description of one model."""
 
-import inspect
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
@@ -11,6 +10,7 @@ from modalign.models.connector import build_fusion
 from modalign.models.migrations import version_1_fusion_options
 from modalign.models.rerankers import RERANKER_OF_FUSION
 from modalign.models.spec import CLOSED_FORM, ModelSpec, Start
+from modalign.registry import parameters_of
 
 if TYPE_CHECKING:
     from modalign.training.experiment import Experiment
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 TINY_PERCEIVER = {"width": 48, "layers": 1, "heads": 2}
 
 
-def model_spec(experiment: "Experiment", fusion: str, tokens: int, start: Start | None = None) -> ModelSpec:
+def model_spec(experiment: Experiment, fusion: str, tokens: int, start: Start | None = None) -> ModelSpec:
     """The description of one model. Bad options are refused now, and not after the encoding."""
     settings = experiment.settings
     if fusion in CLOSED_FORM and experiment.language:
@@ -55,9 +55,9 @@ def model_spec(experiment: "Experiment", fusion: str, tokens: int, start: Start 
     return spec
 
 
-def _with_fusion(experiment: "Experiment", spec: ModelSpec, fusion: str) -> ModelSpec:
+def _with_fusion(experiment: Experiment, spec: ModelSpec, fusion: str) -> ModelSpec:
     """Defaults are written out, so that a saved model does not depend on those of a later release."""
-    own_parameters = list(inspect.signature(FUSIONS[fusion]).parameters.values())[3:]
+    own_parameters = list(parameters_of(FUSIONS[fusion]).values())[3:]
     options = {p.name: p.default for p in own_parameters if isinstance(p.default, int | float | str)}
     if (experiment.settings.preset, fusion) == ("tiny", "perceiver"):
         options |= TINY_PERCEIVER

@@ -214,7 +214,7 @@ def writing(setup: Setup) -> Iterator[Row]:
 
     def agreement(results: dict[str, list[str]]) -> str:
         ours, first, second, *_ = (results[name] for name in (OURS, *peers))
-        same = [sum(map(str.__eq__, first, other)) / len(first) for other in (ours, second)]
+        same = [sum(map(str.__eq__, first, other, strict=True)) / len(first) for other in (ours, second)]
         return f"lines equal to the first peer's: ours {same[0]:.0%}, the second peer's {same[1]:.0%}"
 
     def row(work: str, write: Callable[..., list[str]], *inputs: Any) -> Row:

@@ -264,7 +264,7 @@ def _unpack_list(cell: str) -> Any:
         pass
     try:
         return [ast.literal_eval(literal) for literal in _QUOTED_TEXT.findall(cell)]
-    except (ValueError, SyntaxError):
+    except ValueError, SyntaxError:
         return cell
 
 

@@ -201,5 +201,5 @@ def _length(sound: Media) -> float:
     """In seconds. Zero for a broken file, which the checking of files names."""
     try:
         return duration(sound.open()) if isinstance(sound, FileMedia) else 0
-    except (ValueError, OSError):
+    except ValueError, OSError:
         return 0

@@ -86,5 +86,5 @@ def _class_names(metadata: dict[bytes, bytes]) -> dict[str, list[str]]:
     try:
         features = json.loads(metadata[b"huggingface"])["info"]["features"]
         return {column: list(feature["names"]) for column, feature in features.items() if "names" in feature}
-    except (KeyError, TypeError, AttributeError, ValueError, RecursionError):
+    except KeyError, TypeError, AttributeError, ValueError, RecursionError:
         return {}

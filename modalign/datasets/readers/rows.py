@@ -62,7 +62,7 @@ class Reading:
     def has_conversations(self) -> bool:
         return "answer" in self.columns or "conversation" in self.columns
 
-    def name_split(self, label: str | None, version_1_split: str | None) -> "Reading":
+    def name_split(self, label: str | None, version_1_split: str | None) -> Reading:
         for row in self.rows:
             row.split, row.version_1_split = row.split or label, row.version_1_split or version_1_split
         return self

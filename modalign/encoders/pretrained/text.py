@@ -164,7 +164,7 @@ class PretrainedText(PretrainedEncoder, TokenizingEncoder):
         embeddings = [
             self.sentence_embedding(Tokens.pad(pooled))
             for rows in self.stream(as_list(texts, "text"))
-            for pooled in batched(rows, POOLED_TOGETHER)
+            for pooled in batched(rows, POOLED_TOGETHER, strict=False)
         ]
         return torch.cat(embeddings) if embeddings else torch.empty(0, self.width)
 

@@ -57,7 +57,7 @@ class TunedVision(Encoder):
         batch = Tokens.unmasked(self.prepare(self.examples()[0])[None]).to(self.device)
         try:
             in_two = self.finish(self.precompute(*batch)).values
-        except (RuntimeError, IndexError, TypeError):  # Its layers are not a plain sequence.
+        except RuntimeError, IndexError, TypeError:  # Its layers are not a plain sequence.
             return False
         return agree([in_two], [self(*batch).values], self.dtype)
 

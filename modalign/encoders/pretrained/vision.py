@@ -1,7 +1,6 @@
 """Pretrained picture encoders: ViT, DINOv2, timm backbones, and CLIP's and SigLIP's towers."""
 
 import copy
-import inspect
 import re
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -17,6 +16,7 @@ from modalign.datasets import load_image
 from modalign.encoders.pretrained.base import PretrainedEncoder, only_set, side_by_side
 from modalign.encoders.tokens import Layout, Tokens
 from modalign.errors import ModalignError, import_extra
+from modalign.registry import parameters_of
 
 DECODE_MARGIN = 2  # A JPEG is decoded at no less than this times the size that it is resized to.
 MAX_CROPPED_ASPECT = 8
@@ -66,7 +66,7 @@ class PretrainedVision(PretrainedEncoder):
         patch = getattr(model.config, "patch_size", None)
         if isinstance(patch, int) and any(side % patch for side in self.input_size):
             raise ModalignError(f"Patches of {patch} pixels do not tile a picture of {self.input_size}.")
-        interpolates = "interpolate_pos_encoding" in inspect.signature(model.forward).parameters
+        interpolates = "interpolate_pos_encoding" in parameters_of(model.forward)
         return only_set(interpolate_pos_encoding=interpolates)
 
     def read_geometry(self) -> tuple[int, bool]:
@@ -84,7 +84,7 @@ class PretrainedVision(PretrainedEncoder):
             raise ValueError("its processor cuts pictures into tiles or patches")
         for blank in blanks:
             blank.paste("white", (0, 0, 2, 2))
-        crops = any(map(torch.equal, oblongs, map(self._process, blanks[1:])))
+        crops = any(map(torch.equal, oblongs, map(self._process, blanks[1:]), strict=True))
         self.input_size = tuple(square.shape[1:])
         self.keeps_aspect = any(oblong.shape != square.shape for oblong in oblongs)
         self.resizes_first = not self.crop and (crops or self.keeps_aspect)
