@@ -1,27 +1,12 @@
-"""Decoders over our Llama forward pass, with a key-value cache that is allocated once."""
-
-from collections.abc import Callable
+"""A `generation.Decoder` over our Llama forward pass, with a key-value cache that is allocated once."""
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from modalign.hardware import upload
-from modalign.kernels import SOFTMAX_BLOCK
-from modalign.language.cuda_graphs import recorder
-from modalign.language.generation import Decoder
 from modalign.language.llama import Llama, attention
 from modalign.language.loss import attention_bias
-
-# These choose their frequencies on the host, from the positions.
-VARYING_ROPE_TYPES = ("dynamic", "longrope")
-
-
-def llama_decoder(llama: Llama, rows: int, capacity: int) -> Decoder:
-    replays = (
-        llama.model.device.type == "cuda" and llama.model.model.rotary_emb.rope_type not in VARYING_ROPE_TYPES
-    )
-    return (ReplayingDecoder if replays else LlamaDecoder)(llama, rows, capacity)
 
 
 class LlamaDecoder:
@@ -36,19 +21,13 @@ class LlamaDecoder:
     def step(
         self, embeddings: Tensor, positions: Tensor, visible: Tensor, last: int, nodes: Tensor | None = None
     ) -> Tensor:
-        self.filled += embeddings.shape[1]
-        return self._read(embeddings, positions, visible, last, nodes)
-
-    def _read(
-        self, embeddings: Tensor, positions: Tensor, visible: Tensor, last: int, nodes: Tensor | None = None
-    ) -> Tensor:
-        """The new tokens take the last of the slots that `visible` covers."""
-        llama, (rows, new, width), end = self.llama, embeddings.shape, visible.shape[-1]
+        llama, (rows, new, width) = self.llama, embeddings.shape
+        self.filled += new
         bias = attention_bias(visible, self.cache.dtype).repeat(1, llama.heads // llama.groups, 1)
         bias = bias.repeat_interleave(llama.groups, 0)
-        cached = self.cache[..., :end, :].flatten(2, 3)
+        cached = self.cache[..., : self.filled, :].flatten(2, 3)
         cached_keys, cached_values = cached[:, 0].unbind(), cached[:, 1].unbind()
-        free = self.cache[..., end - new : end, :].transpose(3, 4)
+        free = self.cache[..., self.filled - new : self.filled, :].transpose(3, 4)
         free_keys, free_values = free[:, 0].unbind(), free[:, 1].unbind()
         shape = (rows, new, -1, llama.head_width)
 
@@ -80,43 +59,3 @@ class LlamaDecoder:
         moved = [place for place, row in enumerate(rows) if place != row]
         filled[:, :, moved] = filled[:, :, [rows[place] for place in moved]]
         self.cache = self.cache[:, :, : len(rows)]
-
-
-class ReplayingDecoder(LlamaDecoder):
-    """Replays each step after the prompt as a CUDA graph, whose shapes and addresses are fixed.
-
-    So finished rows stay, and a step sees the whole cache. It writes to spare slots at the cache's end,
-    from where its keys and values are then moved.
-    """
-
-    def __init__(self, llama: Llama, rows: int, capacity: int) -> None:
-        super().__init__(llama, rows, capacity + -capacity % SOFTMAX_BLOCK)
-        self.cache.zero_()  # A mask does not hide NaN.
-        self.rows = torch.arange(rows, device=self.device)
-        self.replay: Callable[[], object] | None = None
-
-    def step(
-        self, embeddings: Tensor, positions: Tensor, visible: Tensor, last: int, nodes: Tensor | None = None
-    ) -> Tensor:
-        if not self.filled:
-            return super().step(embeddings, positions, visible, last, nodes)
-        (_, _, rows, _, capacity, _), (_, new, width) = self.cache.shape, embeddings.shape
-        if self.replay is None:
-            inputs = self.inputs = (
-                embeddings.new_zeros(rows, new, width),
-                positions.new_zeros(rows, new),
-                visible.new_ones(rows, new, capacity),
-            )
-            self.logits = embeddings.new_empty(rows, last, self.llama.model.lm_head.out_features)
-            self.replay = recorder(self.device).record(lambda: self.logits.copy_(self._read(*inputs, last)))
-        unused = visible.new_zeros(len(visible), new, capacity - visible.shape[-1])
-        visible = torch.cat([visible[..., :-new], unused, visible[..., -new:]], -1)
-        for fixed, given in zip(self.inputs, (embeddings, positions, visible), strict=True):
-            fixed.index_copy_(0, self.rows, given)
-        self.replay()
-        self.cache[..., self.filled : self.filled + new, :] = self.cache[..., -new:, :]
-        self.filled += new
-        return self.logits.index_select(0, self.rows)
-
-    def keep(self, rows: list[int]) -> None:
-        self.rows = self.rows[upload(rows, self.device)]

@@ -19,7 +19,7 @@ from modalign.language import probes
 from modalign.language.adapters import Adapters
 from modalign.language.generation import Beam, Decoder, TransformersDecoder, beam_search
 from modalign.language.llama import MAX_WEIGHT_BYTES, Llama
-from modalign.language.llama_decoding import llama_decoder
+from modalign.language.llama_decoding import LlamaDecoder
 from modalign.language.loss import Groups, llama_loss, pack, packed_loss, plain_loss, shared_encoder_loss
 from modalign.language.prompts import Example, PromptTokenizer, pad, padding_mask
 from modalign.progress import note
@@ -176,8 +176,8 @@ class Runner:
             return None
         if llama := self._own_forward():
             probe = partial(probes.decoder_is_exact, half_weights=llama.half_weights)
-            if self._proves("llama decoder", probe, partial(llama_decoder, llama)):
-                return partial(llama_decoder, llama)
+            if self._proves("llama decoder", probe, partial(LlamaDecoder, llama)):
+                return partial(LlamaDecoder, llama)
 
         def general(_rows: int, _capacity: int) -> Decoder:
             return TransformersDecoder(self.model)

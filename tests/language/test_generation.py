@@ -1,12 +1,11 @@
 from concurrent.futures import ThreadPoolExecutor
-from types import SimpleNamespace
 
 import pytest
 import torch
 
 from modalign.encoders.tokens import Tokens
 from modalign.kernels import has_half_weight_kernels
-from modalign.language import llama_decoding, runner
+from modalign.language import runner
 from modalign.language.generation import top_k
 
 IMAGE = ["image"]
@@ -68,17 +67,10 @@ def test_our_search_equals_that_of_transformers(adapted_model, ragged_prefix, mo
     torch.testing.assert_close(dict(model.state_dict()), before, rtol=0, atol=0)
 
 
-def test_replayed_steps_give_the_search_of_transformers(adapted_model, ragged_prefix, monkeypatch, device):
-    if device == "cpu":  # No graph is recorded, but shapes and slots are as fixed as in one.
-        monkeypatch.setattr(
-            llama_decoding, "recorder", lambda device: SimpleNamespace(record=lambda run: run)
-        )
-        monkeypatch.setattr(runner, "llama_decoder", llama_decoding.ReplayingDecoder)
+def test_threads_can_write_at_once(adapted_model, ragged_prefix, device):
     model = stop_early(adapted_model("llama").to(device))
     prefix, requests = ragged_prefix(model), [(1, 9), (3, 9), (4, 7, 2.0), (2, 30)]
-    expected = [transformers_captions(model, prefix, *request) for request in requests]
-    monkeypatch.setattr(runner, "TransformersDecoder", None)
-    assert [model.generate(prefix, IMAGE, None, *request) for request in requests] == expected
+    expected = [model.generate(prefix, IMAGE, None, *request) for request in requests]
     with ThreadPoolExecutor(4) as threads:
         written = threads.map(lambda request: model.generate(prefix, IMAGE, None, *request), requests * 5)
         assert list(written) == expected * 5
