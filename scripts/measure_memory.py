@@ -3,7 +3,6 @@
 import argparse
 import resource
 import tempfile
-import time
 
 import torch
 import transformers
@@ -39,16 +38,12 @@ with tempfile.TemporaryDirectory() as folder:
     optimizer = torch.optim.AdamW([weight for weight in model.parameters() if weight.requires_grad])
     prefix = Tokens.unmasked(torch.randn(2, 16, model.width, device=device, requires_grad=True))
     chats = [[Turn("user", [row, "What?"]), Turn("assistant", [REPLY])] for row in range(2)]
-    for _ in range(2):  # The second pass runs beside gradients and AdamW's moments.
-        started = time.perf_counter()
-        losses, counts = model.conversation_loss(prefix, chats)
-        losses.sum().backward()
-        optimizer.step()
-        targets = int(counts.sum())
-        seconds = time.perf_counter() - started
+    losses, counts = model.conversation_loss(prefix, chats)
+    losses.sum().backward()
+    optimizer.step()
 
 resident = 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss  # Linux counts in KiB.
 peak = memory_in_use(device) if device.type == "cuda" else resident
 weights = sum(weight.nbytes for weight in model.parameters())
 print(describe_hardware(device))
-print(f"{targets:,} targets in {seconds:.1f} s; weights {weights / 1e9:.2f} GB; peak {peak / 1e9:.2f} GB")
+print(f"{int(counts.sum()):,} targets; weights {weights / 1e9:.2f} GB; peak {peak / 1e9:.2f} GB")
