@@ -1,6 +1,6 @@
 """Faster kernels for frozen models on x86 CPUs, and every use of a private interface of a library.
 
-torch sends float32 products to MKL, which takes slower kernels on AMD processors. oneDNN, also inside
+torch sends float32 products to MKL, which leaves AVX-512 unused on AMD processors. oneDNN, also inside
 torch, uses whatever the processor has. A model keeps a faster kernel only if a trial with it gives the
 plain result, so an unusual model or a changed interface costs speed and nothing else.
 """
@@ -47,7 +47,9 @@ def accelerate(model: Any, trial: Trial | None = None, expected: Sequence[Tensor
     weight = next(model.parameters(), None)
     if weight is None or not weight.is_cpu or weight.dtype not in TOLERANCES:
         return
-    paths: list[FastPath] = [_use_onednn] if _onednn_is_faster(weight.dtype) else []
+    # An encoder's int8 layers are made from these, also where their float32 kernel is not taken.
+    may_take_int8 = trial and weight.dtype == torch.float32 and _has_x86_kernels()
+    paths: list[FastPath] = [_use_onednn] if may_take_int8 or _onednn_is_faster(weight.dtype) else []
     if trial and _has_fused_attention(model) and _fused_attention_is_slow(weight.dtype):
         paths.append(_use_batched_products)
     trial = trial or partial(_language_trial, model)
@@ -153,7 +155,7 @@ class OneDnnLinear(nn.Linear):
     gelu: str | None = None
 
     def forward(self, input: Tensor) -> Tensor:
-        suits = self._suits(input)
+        suits = self._suits(input) and _onednn_is_faster(input.dtype)
         if suits and not input.requires_grad:
             return _onednn_linear(input, self.weight, self.bias, self.gelu)
         if suits and input.dtype == torch.float32:
@@ -181,11 +183,10 @@ class FrozenLinear:
     def __init__(self, weight: Tensor, bias: Tensor | None = None) -> None:
         self.bias = bias
         self.weight = weight
-        x86 = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
         has_kernel = weight.dtype == torch.float32 or (
             weight.dtype == torch.bfloat16 and _has_bfloat16_kernels()
         )
-        if weight.is_cpu and x86 and has_kernel and torch.backends.mkldnn.is_available():
+        if weight.is_cpu and has_kernel and _has_x86_kernels():
             self.weight = torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), 512)
 
     def __call__(self, inputs: Tensor) -> Tensor:
@@ -239,7 +240,7 @@ def has_int8_kernels() -> bool:
         return [IntegerLinear(weight, torch.ones(64), 128)(codes)]
 
     expected = [(codes - 128.0) @ weight.float().T]
-    return _onednn_is_faster(torch.float32) and agree(_attempt(trial), expected, torch.float32)
+    return _has_x86_kernels() and agree(_attempt(trial), expected, torch.float32)
 
 
 def weight_state(weight: Tensor) -> tuple[int, int]:
@@ -329,11 +330,17 @@ def _fused_attention_is_slow(dtype: torch.dtype) -> bool:
     return dtype == torch.bfloat16 and not torch.cpu.get_capabilities().get("amx_tile")
 
 
+def _has_x86_kernels() -> bool:
+    return torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() in (
+        "AVX2",
+        "AVX512",
+    )
+
+
 def _onednn_is_faster(dtype: torch.dtype) -> bool:
-    capability = torch.backends.cpu.get_cpu_capability() if torch.backends.mkldnn.is_available() else None
-    if dtype == torch.float32:
-        return capability in ("AVX2", "AVX512")
-    return capability == "AVX512" and _has_bfloat16_kernels()
+    """For a weight in torch's own layout. With AVX2 alone, an encoder takes a fifth less time by MKL."""
+    has_avx512 = _has_x86_kernels() and torch.backends.cpu.get_cpu_capability() == "AVX512"
+    return has_avx512 and (dtype == torch.float32 or _has_bfloat16_kernels())
 
 
 def cpu_has_bfloat16() -> bool:

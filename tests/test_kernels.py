@@ -20,6 +20,11 @@ INPUTS = {
 }
 
 
+@pytest.fixture(autouse=True)
+def onednn_on_any_processor(monkeypatch):
+    monkeypatch.setattr(kernels, "_onednn_is_faster", lambda dtype: True)
+
+
 def pair(bias=True):
     plain, fast = nn.Linear(24, 10, bias), OneDnnLinear(24, 10, bias)
     fast.load_state_dict(plain.state_dict())
@@ -81,9 +86,7 @@ def test_batched_products_equal_torchs_attention(shape, masked):
 
 
 @pytest.fixture
-def language_model(monkeypatch):
-    monkeypatch.setattr(kernels, "_onednn_is_faster", lambda dtype: True)
-
+def language_model():
     def build(family, **changes):
         config = tiny_config(family)
         config.update(changes)
