@@ -330,17 +330,17 @@ def _fused_attention_is_slow(dtype: torch.dtype) -> bool:
     return dtype == torch.bfloat16 and not torch.cpu.get_capabilities().get("amx_tile")
 
 
+def _onednn_capability() -> str | None:
+    return torch.backends.cpu.get_cpu_capability() if torch.backends.mkldnn.is_available() else None
+
+
 def _has_x86_kernels() -> bool:
-    return torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() in (
-        "AVX2",
-        "AVX512",
-    )
+    return _onednn_capability() in ("AVX2", "AVX512")
 
 
 def _onednn_is_faster(dtype: torch.dtype) -> bool:
     """For a weight in torch's own layout. With AVX2 alone, an encoder takes a fifth less time by MKL."""
-    has_avx512 = _has_x86_kernels() and torch.backends.cpu.get_cpu_capability() == "AVX512"
-    return has_avx512 and (dtype == torch.float32 or _has_bfloat16_kernels())
+    return _onednn_capability() == "AVX512" and (dtype == torch.float32 or _has_bfloat16_kernels())
 
 
 def cpu_has_bfloat16() -> bool:
@@ -350,4 +350,8 @@ def cpu_has_bfloat16() -> bool:
 
 @cache
 def _has_bfloat16_kernels() -> bool:
-    return torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    """False also where torch no longer has that private function."""
+    return (
+        hasattr(torch.ops.mkldnn, "_is_mkldnn_bf16_supported")
+        and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    )
