@@ -67,10 +67,12 @@ def test_our_search_equals_that_of_transformers(adapted_model, ragged_prefix, mo
     torch.testing.assert_close(dict(model.state_dict()), before, rtol=0, atol=0)
 
 
-def test_threads_can_write_at_once(adapted_model, ragged_prefix, device):
+def test_threads_can_write_at_once(adapted_model, ragged_prefix, monkeypatch, device):
     model = stop_early(adapted_model("llama").to(device))
     prefix, requests = ragged_prefix(model), [(1, 9), (3, 9), (4, 7, 2.0), (2, 30)]
-    expected = [model.generate(prefix, IMAGE, None, *request) for request in requests]
+    expected = [transformers_captions(model, prefix, *request) for request in requests]
+    monkeypatch.setattr(runner, "TransformersDecoder", None)
+    assert [model.generate(prefix, IMAGE, None, *request) for request in requests] == expected
     with ThreadPoolExecutor(4) as threads:
         written = threads.map(lambda request: model.generate(prefix, IMAGE, None, *request), requests * 5)
         assert list(written) == expected * 5
