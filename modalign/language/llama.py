@@ -107,8 +107,9 @@ class Projections:
     def merged(self, half_weights: bool) -> Sequence[Product]:
         """The same maps for inference, with today's adapters added to a copy of the weights."""
         if half_weights:
-            with ThreadPoolExecutor(torch.get_num_threads()) as pool:  # Packing one weight takes one core.
-                return list(pool.map(lambda each: HalfWeightLinear(*each), self._join(self.adapters)))
+            joined, threads = self._join(self.adapters), torch.get_num_threads()
+            with ThreadPoolExecutor(threads) as pool:  # Packing one weight takes one core.
+                return list(pool.map(lambda each: HalfWeightLinear(*each), joined, buffersize=threads))
         return [FrozenLinear(*each) for each in self._join(self.adapters)] if self.adapters else self.frozen
 
     @torch.no_grad()
