@@ -47,9 +47,7 @@ def accelerate(model: Any, trial: Trial | None = None, expected: Sequence[Tensor
     weight = next(model.parameters(), None)
     if weight is None or not weight.is_cpu or weight.dtype not in TOLERANCES:
         return
-    # An encoder's int8 layers are made from these, also where their float32 kernel is not taken.
-    may_take_int8 = trial and weight.dtype == torch.float32 and _has_x86_kernels()
-    paths: list[FastPath] = [_use_onednn] if may_take_int8 or _onednn_is_faster(weight.dtype) else []
+    paths: list[FastPath] = [_use_onednn] if _onednn_is_faster(weight.dtype) else []
     if trial and _has_fused_attention(model) and _fused_attention_is_slow(weight.dtype):
         paths.append(_use_batched_products)
     trial = trial or partial(_language_trial, model)
@@ -232,15 +230,18 @@ class IntegerLinear:
 
 @cache
 def has_int8_kernels() -> bool:
-    """Whether `IntegerLinear` is exact while each pair of neighbouring weights sums to 128 at most."""
+    """Whether `FrozenLinear` works, and `IntegerLinear` is exact while neighbouring weights sum to 128."""
     weight = torch.tensor([1, 127, 127, 1], dtype=torch.int8).repeat(64, 16)
     codes = torch.full((8, 64), 255, dtype=torch.uint8)
 
     def trial() -> list[Tensor]:
-        return [IntegerLinear(weight, torch.ones(64), 128)(codes)]
+        return [
+            IntegerLinear(weight, torch.ones(64), 128)(codes),
+            FrozenLinear(weight.float())(codes - 128.0),
+        ]
 
-    expected = [(codes - 128.0) @ weight.float().T]
-    return _has_x86_kernels() and agree(_attempt(trial), expected, torch.float32)
+    expected = (codes - 128.0) @ weight.float().T
+    return _has_x86_kernels() and agree(_attempt(trial), [expected, expected], torch.float32)
 
 
 def weight_state(weight: Tensor) -> tuple[int, int]:

@@ -81,7 +81,7 @@ class Int8Linear(OneDnnLinear):
 
 
 def convert_to_int8(model: nn.Module, float_layers: int) -> bool:
-    """Convert an accelerated model's stack of layers, past the first `float_layers`. Say whether any was."""
+    """Convert a model's stack of layers, past the first `float_layers`. Say whether any was."""
     stacks = (each for each in model.modules() if isinstance(each, nn.ModuleList | nn.Sequential))
     stack = next((list(each) for each in stacks if _convertible(each)), [])
     linears = [linear for layer in stack[float_layers:] for linear in _convertible(layer)]
@@ -91,7 +91,6 @@ def convert_to_int8(model: nn.Module, float_layers: int) -> bool:
     return bool(linears)
 
 
-def _convertible(module: nn.Module) -> list[OneDnnLinear]:
-    return [
-        each for each in module.modules() if isinstance(each, OneDnnLinear) and each.in_features % BLOCK == 0
-    ]
+def _convertible(module: nn.Module) -> list[Any]:
+    plain: list[Any] = [each for each in module.modules() if type(each) in (nn.Linear, OneDnnLinear)]
+    return [each for each in plain if each.in_features % BLOCK == 0]
