@@ -11,13 +11,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from peft import PeftModel
 from torch.ao.quantization import quantize_dynamic
-from transformers import AutoModelForCausalLM
 
 import modalign
 from modalign.datasets import load_pairs
 from modalign.encoders import Tokens, load_encoder
+from modalign.encoders.hub import Checkpoint
+from modalign.exporting.llava import merged_decoder
 from modalign.features.dataset import FeatureDataset
 from modalign.language import LanguageModel
 from modalign.models.spec import LANGUAGE_TOWER
@@ -85,9 +85,7 @@ def with_language_model(half_weights: bool = False, peer_int8: bool = False) -> 
     """From transformers' own layers with the adapters merged: torch quantizes no subclass of `Linear`."""
     model = open_model(precision="float32")
     ours, settings = model.language_model, model.language.settings
-    plain = AutoModelForCausalLM.from_pretrained(settings["name"], dtype=torch.float32)
-    if ours.adapters:
-        plain = PeftModel.from_pretrained(plain, model.folder).merge_and_unload()
+    plain = merged_decoder(model, Checkpoint(settings["name"], settings["revision"]))
     if peer_int8:
         plain = quantize_dynamic(plain, {torch.nn.Linear}, torch.qint8)
     model.towers[LANGUAGE_TOWER] = LanguageModel(

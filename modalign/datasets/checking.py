@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Collection
 from concurrent.futures import ThreadPoolExecutor
+from itertools import batched
 from typing import NamedTuple
 
 from modalign.datasets.audio import mono_blocks
@@ -95,7 +96,7 @@ def _decode_all(
     """What is wrong with each broken entry, and the signatures by digest."""
     faults, signatures = {}, {}
 
-    def decode(task: list[Entry]) -> int:
+    def decode(task: tuple[Entry, ...]) -> int:
         for modality, media in task:
             try:
                 signature = _decode(modality, media, media in to_sign)
@@ -107,11 +108,10 @@ def _decode_all(
                 signatures[digest] = signature
         return len(task)
 
-    tasks = [entries[start : start + FILES_PER_TASK] for start in range(0, len(entries), FILES_PER_TASK)]
     pool = ThreadPoolExecutor(min(MAX_THREADS, os.cpu_count() or 1))
     try:
         with progress("Checking files", len(entries)) as advance:
-            for count in pool.map(decode, tasks):
+            for count in pool.map(decode, batched(entries, FILES_PER_TASK, strict=False)):
                 advance(count)
     finally:
         pool.shutdown(cancel_futures=True)  # Ctrl-C does not wait for the queue.

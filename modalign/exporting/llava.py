@@ -75,7 +75,7 @@ def write_llava(model: Model, folder: Path) -> dict[str, Any]:
 
     settings = model.language.settings
     checkpoint = Checkpoint(settings["name"], settings["revision"])
-    tokenizer, decoder = checkpoint.tokenizer(), _merged_decoder(model, checkpoint)
+    tokenizer, decoder = checkpoint.tokenizer(), merged_decoder(model, checkpoint)
     tokenizer.add_tokens([IMAGE_TOKEN], special_tokens=True)
     tokenizer.padding_side, tokenizer.pad_token = "left", tokenizer.pad_token or tokenizer.eos_token
     image_id, vocabulary = tokenizer.convert_tokens_to_ids(IMAGE_TOKEN), decoder.config.vocab_size
@@ -124,7 +124,8 @@ def write_llava(model: Model, folder: Path) -> dict[str, Any]:
     return {"class": type(llava).__name__}
 
 
-def _merged_decoder(model: TextModel, checkpoint: Checkpoint) -> Any:
+def merged_decoder(model: TextModel, checkpoint: Checkpoint) -> Any:
+    """The language model in transformers' own float32 layers, with any adapters added in."""
     from peft import PeftModel
     from transformers import AutoModelForCausalLM
 
