@@ -1,5 +1,7 @@
 """Sounds in any form, as mono float32 samples at the rate that an encoder wants."""
 
+from __future__ import annotations  # Or `inspect.signature` fails on names that only mypy imports.
+
 import functools
 import hashlib
 import math

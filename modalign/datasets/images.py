@@ -1,5 +1,7 @@
 """Pictures in any form, as a viewer shows them: upright, 8-bit RGB, on white."""
 
+from __future__ import annotations  # Or `inspect.signature` fails on names that only mypy imports.
+
 import io
 import threading
 from collections.abc import Iterator

@@ -1,5 +1,7 @@
 """A picture, sound or other input, wherever it is kept, and the hash of its content."""
 
+from __future__ import annotations  # Or `inspect.signature` fails on names that only mypy imports.
+
 import hashlib
 import io
 import os

@@ -4,6 +4,8 @@ A signature is a short int8 vector with a norm of 127. Copies have a high cosine
 such integers are exact, so the search gives the same groups on every machine.
 """
 
+from __future__ import annotations  # Or `inspect.signature` fails on names that only mypy imports.
+
 import hashlib
 from collections import Counter
 from collections.abc import Iterable, Mapping

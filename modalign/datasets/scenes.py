@@ -1,5 +1,7 @@
 """Generated pictures, sounds and texts: small enough to learn from random weights in a minute."""
 
+from __future__ import annotations  # Or `inspect.signature` fails on names that only mypy imports.
+
 import itertools
 import os
 import wave

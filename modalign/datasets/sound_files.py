@@ -1,5 +1,7 @@
 """Decode a sound file, or a stretch of it: with libsndfile, or with FFmpeg where that falls short."""
 
+from __future__ import annotations  # Or `inspect.signature` fails on names that only mypy imports.
+
 import functools
 import io
 import os

@@ -1,5 +1,7 @@
 """The test that every encoder passes, ours and yours, and synthetic inputs for it."""
 
+from __future__ import annotations  # Or `inspect.signature` fails on names that only mypy imports.
+
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 

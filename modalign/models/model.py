@@ -1,5 +1,7 @@
 """What `modalign.load` returns: a network with its towers, fed from raw files."""
 
+from __future__ import annotations  # Or `inspect.signature` fails on names that only mypy imports.
+
 from collections.abc import Callable, Mapping, Sequence
 from itertools import chain, zip_longest
 from pathlib import Path

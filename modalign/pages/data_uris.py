@@ -1,5 +1,7 @@
 """Pictures, sounds and charts as data URIs, so that a page is one file."""
 
+from __future__ import annotations  # Or `inspect.signature` fails on names that only mypy imports.
+
 import base64
 import io
 from typing import TYPE_CHECKING, Any

@@ -1,5 +1,7 @@
 """What every objective is: a list of stages for one model. The stages that all of them share are here."""
 
+from __future__ import annotations  # Or `inspect.signature` fails on names that only mypy imports.
+
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, ClassVar
 

@@ -1,5 +1,7 @@
 """From an experiment's settings to the description of one model."""
 
+from __future__ import annotations  # Or `inspect.signature` fails on names that only mypy imports.
+
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
